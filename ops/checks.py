@@ -1,0 +1,36 @@
+"""Argument checks that every op shares. They read shapes only, so they trace under `torch.compile`."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """An axis of `shape` is the size that it must have, or a name for an axis of any size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    actual = tensor.shape
+    if len(actual) != len(shape) or any(not isinstance(want, str) and want != got for want, got in zip(shape, actual)):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device} like the other tensors, got {tensor.device}")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} requires a gradient, and prefixattn has no backward pass: use torch.no_grad() or detach it"
+        )
+
+
+def check_last_axis(name: str, tensor: Tensor) -> None:
+    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+        raise ValueError(f"{name} must be contiguous in its last axis, got strides {tensor.stride()}")

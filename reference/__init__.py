@@ -1,0 +1,1 @@
+"""float64 twins of the ops, sharing no code with them."""

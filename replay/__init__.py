@@ -1,0 +1,1 @@
+"""Request logs run through the cache."""
