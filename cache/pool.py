@@ -1,0 +1,84 @@
+"""Page numbers, and who needs each."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Pages: TypeAlias = npt.NDArray[np.int32]
+NO_PAGES: Pages = np.empty(0, np.int32)
+NOBODY = 0
+
+
+def join(runs: Iterable[Pages]) -> Pages:
+    return np.concatenate([NO_PAGES, *runs])
+
+
+class PagePool:
+    """A page is free when no node of the tree links it and no lease or explicit prefix holds it.
+
+    Eviction can free every page that is not held. No call may name a page twice.
+    """
+
+    def __init__(self, capacity: float) -> None:
+        self.capacity = capacity
+        self.held = 0
+        # These grow on demand, so that a vast or unlimited pool costs only what it uses.
+        self.holds = self._links = self._writers = NO_PAGES
+        self._free: list[int] = []
+
+    @property
+    def used(self) -> int:
+        return len(self.holds) - len(self._free)
+
+    def take(self, count: int, tenant: int) -> tuple[Pages, Pages]:
+        """Holds `count` free pages. Returns them, and those among them that another tenant wrote last."""
+        if count > len(self._free):
+            size = len(self.holds)
+            more = int(min(max(size, count), self.capacity - size))
+            self.holds, self._links, self._writers = (
+                np.pad(column, (0, more)) for column in (self.holds, self._links, self._writers)
+            )
+            self._free[:0] = range(size + more - 1, size - 1, -1)
+        pages = np.array(self._free[: -count - 1 : -1], np.int32)
+        del self._free[len(self._free) - count :]
+        writers = self._writers[pages]
+        self._writers[pages] = tenant
+        self.hold(pages)
+        return pages, pages[(writers != NOBODY) & (writers != tenant)]
+
+    def count_unheld(self, pages: Pages) -> int:
+        return len(pages) - int(np.count_nonzero(self.holds[pages]))
+
+    def hold(self, pages: Pages) -> None:
+        self.held += self.count_unheld(pages)
+        self.holds[pages] += 1
+
+    def unhold(self, pages: Pages) -> None:
+        self.holds[pages] -= 1
+        self.held -= self.count_unheld(pages)
+        self._collect(pages)
+
+    def link(self, pages: Pages) -> None:
+        self._links[pages] += 1
+
+    def unlink(self, pages: Pages) -> None:
+        self._links[pages] -= 1
+        self._collect(pages)
+
+    def _collect(self, pages: Pages) -> None:
+        self._free += pages[(self.holds[pages] | self._links[pages]) == 0].tolist()
+
+    def disown(self, tenant: int) -> Pages:
+        """Returns every page that `tenant` wrote last, for zeroing."""
+        pages = np.flatnonzero(self._writers == tenant).astype(np.int32)
+        self._writers[pages] = NOBODY
+        return pages
+
+    def audit(self, linked: Pages, held: Pages) -> None:
+        links, holds = (np.bincount(pages, minlength=len(self.holds)) for pages in (linked, held))
+        assert np.array_equal(links, self._links), "a page's links differ from the nodes that name it"
+        assert np.array_equal(holds, self.holds), "a page's holds differ from the leases and prefixes that name it"
+        assert self.held == np.count_nonzero(holds), "the count of held pages is wrong"
+        assert sorted(self._free) == np.flatnonzero(links + holds == 0).tolist(), "a page leaked or was freed twice"

@@ -1,0 +1,197 @@
+"""The cache as its users see it: leases, explicit prefixes, tenants and statistics."""
+
+import itertools
+import math
+
+import numpy as np
+
+from prefixattn.cache.checks import TOKEN_BYTES, TokenIds, check_count, check_tenant, check_ttl, pack_tokens
+from prefixattn.cache.explicit import ExplicitPrefix, Pins
+from prefixattn.cache.lease import Lease, Placement, Tenant
+from prefixattn.cache.misses import History, Miss, Reason
+from prefixattn.cache.policy import CachePolicy
+from prefixattn.cache.pool import NO_PAGES, NOBODY, PagePool, Pages, join
+from prefixattn.cache.stats import Meter, Stats
+from prefixattn.cache.tree import Match, Node, PrefixTree
+from prefixattn.cache.usage import Usage
+
+
+class PoolFullError(ValueError):
+    """The request would not fit even if it ran alone: the pool is too small, or explicit prefixes pin it."""
+
+
+class PoolBusyError(RuntimeError):
+    """The request will fit once running requests have released their pages."""
+
+
+class PrefixCache:
+    """Hands out pages `0` to `pages - 1`, of `page_size` tokens each. With `pages=None` the pool is unlimited."""
+
+    def __init__(self, pages: int | None = None, page_size: int = 16, policy: CachePolicy | None = None) -> None:
+        if pages is not None:
+            check_count("pages", pages, 1)
+        check_count("page_size", page_size, 1)
+        self.pages = pages
+        self.page_size = page_size
+        self.policy = policy or CachePolicy()
+        self._pool = PagePool(pages or math.inf)
+        self._history = History(page_size, self.policy.history)
+        self._tree = PrefixTree(self._pool, page_size, self._history)
+        self._pins = Pins(self._tree, self.policy.clock)
+        self._tenants: dict[str | None, Tenant] = {}
+        self._tenant_numbers = itertools.count(NOBODY + 1)
+
+    @property
+    def used_pages(self) -> int:
+        """Pages that are cached or leased, over all tenants."""
+        return self._pool.used
+
+    @property
+    def held_pages(self) -> int:
+        """Pages that leases and explicit prefixes keep from eviction, over all tenants."""
+        return self._pool.held
+
+    def lookup(self, tokens: TokenIds, *, tenant: str | None = None) -> int:
+        """How many leading tokens are cached, the last one included. It renews and counts nothing."""
+        return self._tree.match(self._tenant(tenant).root, pack_tokens(tokens)).length
+
+    def acquire(
+        self, tokens: TokenIds, *, tenant: str | None = None, reserve: int = 0, max_cached: int | None = None
+    ) -> Lease:
+        """Leases pages for a prompt and for `reserve` tokens after it, evicting if it must.
+
+        The hit leaves at least the last token to compute, and is at most `max_cached`.
+        After `PoolBusyError` or `PoolFullError` nothing has changed.
+        """
+        check_count("reserve", reserve)
+        if max_cached is not None:
+            check_count("max_cached", max_cached)
+        return self._lease(self._tenant(tenant), pack_tokens(tokens), reserve, max_cached, None)
+
+    def acquire_prefix(
+        self, name: str, tokens: TokenIds, *, tenant: str | None = None, ttl: float | None = None
+    ) -> Lease:
+        """Like `acquire`, but `finish` makes the tokens an explicit prefix, for `ttl` seconds or until deleted."""
+        owner, packed = self._tenant(tenant), pack_tokens(tokens)
+        check_ttl(ttl)
+        self._pins.check_unused(tenant, name)
+        prefix = ExplicitPrefix(name, len(packed) // TOKEN_BYTES, ttl)
+        if prefix.tokens < self.policy.min_tokens:
+            raise ValueError(f"the prefix has {prefix.tokens} tokens, and min_tokens is {self.policy.min_tokens}")
+        return self._lease(owner, packed, 0, None, prefix)
+
+    def refresh_prefix(self, name: str, *, tenant: str | None = None, ttl: float | None = None) -> ExplicitPrefix:
+        """Starts the lifetime again: `ttl` seconds, or as long as before."""
+        check_ttl(ttl)
+        return self._pins.refresh(self._tenant(tenant).name, name, ttl)
+
+    def delete_prefix(self, name: str, *, tenant: str | None = None) -> None:
+        """Removes the prefix, except for tokens that a request or another prefix keeps cached."""
+        self._pins.remove(self._tenant(tenant).name, name, Reason.DELETED)
+
+    def list_prefixes(self, *, tenant: str | None = None) -> list[ExplicitPrefix]:
+        """The tenant's explicit prefixes, oldest first."""
+        return [pin.prefix for pin in self._pins.of(self._tenant(tenant).name).values()]
+
+    def stats(self, *, tenant: str | None = None) -> Stats:
+        return self._tenant(tenant).meter.snapshot()
+
+    def expire(self) -> None:
+        """Removes what has outlived its time. Each call that names a tenant does this first."""
+        now = self.policy.clock()
+        self._pins.expire(now)
+        if self.policy.ttl is not None:
+            self._tree.expire(now - self.policy.ttl)
+
+    def drop_tenant(self, tenant: str | None) -> Pages:
+        """Forgets all about a tenant. Returns the pages to zero: each one that it wrote last, cached or long free."""
+        owner = self._tenant(tenant)
+        self._empty([owner], None)
+        self._history.forget(owner.root.tenant)
+        self._tenants.pop(tenant, None)
+        return self._pool.disown(owner.root.tenant)
+
+    def clear(self) -> None:
+        """Removes every prefix of every tenant, explicit ones too, as new weights require. Statistics stay."""
+        self.expire()
+        self._empty(list(self._tenants.values()), Reason.CLEARED)
+
+    def audit(self) -> None:
+        """Recounts every page, and raises AssertionError if one has leaked or is miscounted."""
+        nodes = [node for owner in self._tenants.values() for node in owner.root.subtree()]
+        leased = [pages for owner in self._tenants.values() for lease in owner.leases for pages in lease.held_pages]
+        self._pool.audit(join(node.pages for node in nodes), join(leased + self._pins.pages()))
+        self._tree.audit(nodes)
+
+    def _tenant(self, name: str | None) -> Tenant:
+        """The tenant's state, up to date. A new one is kept only once it has a lease."""
+        check_tenant(name)
+        self.expire()
+        return self._tenants.get(name) or Tenant(
+            name, Node(next(self._tenant_numbers)), Meter(name, self.policy), self._tree, self._pins, self.policy
+        )
+
+    def _empty(self, owners: list[Tenant], reason: Reason | None) -> None:
+        if any(owner.leases for owner in owners):
+            raise ValueError("requests are still running; finish or release them first")
+        for owner in owners:
+            for name in list(self._pins.of(owner.name)):
+                self._pins.remove(owner.name, name, Reason.CLEARED)
+            self._tree.clear(owner.root, reason)
+
+    def _lease(
+        self, owner: Tenant, tokens: bytes, reserve: int, max_cached: int | None, prefix: ExplicitPrefix | None
+    ) -> Lease:
+        length = len(tokens) // TOKEN_BYTES
+        if not length:
+            raise ValueError("tokens is empty; a prompt needs at least one token")
+        match = self._tree.match(owner.root, tokens)
+        usable = match.length if match.length >= self.policy.min_tokens else 0
+        cached = min(usable, length - 1, length if max_cached is None else max_cached)
+        miss = self._explain(owner, tokens, match, cached)
+        placement = self._place(owner, match, cached, length + reserve)
+        self._tenants[owner.name] = owner
+        written = length - usable if prefix or self.policy.keeps(length) else 0
+        return Lease(owner, tokens, placement, Usage(length, cached, written), miss, prefix)
+
+    def _explain(self, owner: Tenant, tokens: bytes, match: Match, cached: int) -> Miss:
+        length = len(tokens) // TOKEN_BYTES
+        if length < self.policy.min_tokens:
+            return Miss(Reason.BELOW_MINIMUM, 0, {Reason.BELOW_MINIMUM: length})
+        lost = self._history.recall(owner.root.tenant, tokens, match.length)
+        if unseen := length - match.length - sum(lost.values()):
+            lost[Reason.DIVERGED if match.goes_on and not lost else Reason.NEW] = unseen
+        reason, position = (next(iter(lost)), match.length) if lost else (Reason.COMPLETE, cached)
+        if unserved := match.length - cached:
+            lost[Reason.BELOW_MINIMUM if match.length < self.policy.min_tokens else Reason.COMPLETE] = unserved
+        return Miss(reason, position, lost)
+
+    def _place(self, owner: Tenant, match: Match, cached: int, slots: int) -> Placement:
+        """Holds the hit's pages, and only then evicts to make room for the rest of `slots` tokens."""
+        pool, tree, size = self._pool, self._tree, self.page_size
+        shared, source = match.pages[: cached // size], match.pages[cached // size : -(-cached // size)]
+        count = -(-slots // size) - len(shared)
+        spare = pool.capacity - pool.held - pool.count_unheld(shared) - count
+        if spare < 0:
+            raise self._no_room(slots, count, shared)
+        # With no page to spare for the source, it is evicted like all else and becomes the lease's own page.
+        in_place = not spare and pool.count_unheld(source) == 1
+        node = tree.cut(match.node, cached)
+        if cached == match.node.end and not in_place:
+            node = match.node  # a partial page that is matched in full gives way to ours when we publish
+        node.users += 1
+        pool.hold(shared if in_place else join([shared, source]))
+        tree.evict(count)
+        own, stale = pool.take(count, owner.root.tenant)
+        if in_place:
+            own, source = join([source, own[own != source]]), NO_PAGES
+        return Placement(node, join([shared, own]), stale, source.copy())
+
+    def _no_room(self, slots: int, count: int, shared: Pages) -> Exception:
+        capacity = self._pool.capacity
+        needs = f"the request needs room for {slots:,} tokens, and the cache holds {capacity * self.page_size:,}"
+        if count + len(shared) > capacity:
+            return PoolFullError(f"{needs}; shorten the request or enlarge the cache")
+        if count + len(np.unique(join([shared, *self._pins.pages()]))) > capacity:
+            return PoolFullError(f"{needs}, of which explicit prefixes pin too many; delete one or enlarge the cache")
+        return PoolBusyError(f"{needs}, of which running requests use too many; wait for one to finish")
