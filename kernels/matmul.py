@@ -1,0 +1,112 @@
+"""A matmul whose rows keep their bits whatever the row count.
+
+One program owns an output tile and walks the whole inner axis, so no sum is split. Every tile shape runs the same chain
+of dots of one depth, so the choice of shape changes speed only.
+"""
+
+import functools
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+GROUP = tl.constexpr(8)  # row tiles that run side by side, so that a column of weights is read from L2 by all but one
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    dots: int = 1  # per loop step, sharing its barriers; above 16 rows a Hopper would wait between them
+    depth: int = 64  # of one dot: 128 bytes, a whole cache line and the widest swizzle
+
+
+# Each fits the 99 KB of shared memory of sm_86 and sm_89, and none spills.
+TILES = (
+    Tile(16, 32, warps=4, stages=5, dots=4),
+    Tile(16, 64, warps=4, stages=5, dots=2),
+    Tile(64, 32, warps=4, stages=8),
+    Tile(64, 64, warps=4, stages=6),
+    Tile(64, 128, warps=4, stages=4),
+    Tile(128, 128, warps=8, stages=4),
+    Tile(128, 256, warps=8, stages=3),
+)
+# IEEE dots are unrolled into scalar arithmetic, which only a small tile keeps in registers.
+FLOAT32_TILE = Tile(64, 64, warps=8, stages=3, depth=32)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(rows: int, columns: int, element_size: int, sms: int) -> Tile:
+    """The tile that leaves the busiest SM the least to load."""
+
+    def loads(tile: Tile) -> int:
+        return triton.cdiv(_count_programs(tile, rows, columns), sms) * (tile.rows + tile.columns)
+
+    return FLOAT32_TILE if element_size == 4 else min(TILES, key=loads)
+
+
+def _count_programs(tile: Tile, rows: int, columns: int) -> int:
+    return -(-rows // tile.rows) * -(-columns // tile.columns)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inner: tl.tensor,
+    x_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DOTS: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    per_group = GROUP * tl.cdiv(columns, COLUMNS)
+    first, within = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
+    height = tl.minimum(tl.cdiv(rows, ROWS) - first, GROUP)
+    row = ((first + within % height) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (within // height * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    along = tl.arange(0, DEPTH)
+    x += row.to(tl.int64) * x_stride + along[None, :]
+    weight += column.to(tl.int64) * weight_stride + along[:, None]
+
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for step in range(0, inner, DEPTH * DOTS):
+        for dot in tl.static_range(DOTS):
+            start = step + dot * DEPTH
+            x_mask, weight_mask = row < rows, column < columns
+            if RAGGED:
+                x_mask &= along[None, :] < inner - start
+                weight_mask &= along[:, None] < inner - start
+            left, right = tl.load(x + start, x_mask, other=0.0), tl.load(weight + start, weight_mask, other=0.0)
+            total = tl.dot(left, right, total, input_precision="ieee")
+
+    inside = (row < rows) & (column < columns)
+    if residual is not None:
+        total += tl.load(residual + row.to(tl.int64) * residual_stride + column, inside).to(tl.float32)
+    tl.store(out + row.to(tl.int64) * columns + column, total.to(out.dtype.element_ty), inside)
+
+
+def matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, sms: int) -> None:
+    (rows, inner), columns = x.shape, weight.shape[0]
+    tile = choose_tile(rows, columns, x.element_size(), sms)
+    _matmul_kernel[(_count_programs(tile, rows, columns),)](
+        *(x, weight, residual, out, rows, columns, inner),
+        *(x.stride(0), weight.stride(0), 0 if residual is None else residual.stride(0)),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        DOTS=tile.dots,
+        RAGGED=inner % (tile.depth * tile.dots) != 0,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=False,
+    )
