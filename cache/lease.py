@@ -48,6 +48,7 @@ class Lease:
     pages: int32, the request's row of the block table, reserve included. It never changes.
     stale_pages: those of `pages` that another tenant wrote last. Zero them first, so that dropping it leaves nothing.
     copy: a page to copy whole before anything is written, or None. The source is safe until the first `publish`.
+    usage: the prompt's part of what `finish` returns.
     miss: why the hit ended. Replace it with one that has `text`, and an alert carries that.
     """
 
@@ -69,7 +70,7 @@ class Lease:
             self.copy = PageCopy(int(placement.source[0]), int(self.pages[self.cached // tenant.tree.page_size]))
         self._tenant = tenant
         self._tokens = bytearray(tokens)
-        self._usage = usage
+        self.usage = usage
         self._prefix = prefix
         self._automatic = not prefix and tenant.policy.keeps(usage.prompt_tokens)
         self._twins: list[Pages] = []  # pages that another request published first, on the way to our node
@@ -109,7 +110,7 @@ class Lease:
                 tree.pool.hold(self._partial_page)
             if len(previous):
                 tree.pool.unhold(previous)
-            prompt_end = self._usage.prompt_tokens
+            prompt_end = self.usage.prompt_tokens
             if prompt_end % tree.page_size:
                 tree.prompt_ends[int(self.pages[prompt_end // tree.page_size])] = prompt_end
         self.written = length
@@ -118,9 +119,9 @@ class Lease:
         """Releases the lease and counts the request, whose prompt must be published. An alert is raised last."""
         self._check_open()
         check_count("completion_tokens", completion_tokens)
-        if self.written < self._usage.prompt_tokens:
-            raise ValueError(f"only {self.written} of the prompt's {self._usage.prompt_tokens} tokens are published")
-        tenant, usage = self._tenant, self._usage + Usage(completion_tokens=completion_tokens)
+        if self.written < self.usage.prompt_tokens:
+            raise ValueError(f"only {self.written} of the prompt's {self.usage.prompt_tokens} tokens are published")
+        tenant, usage = self._tenant, self.usage + Usage(completion_tokens=completion_tokens)
         if self._prefix:
             tenant.pins.add(tenant.name, self._prefix, self._node)
         self.release()

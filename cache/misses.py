@@ -40,7 +40,7 @@ class Miss:
     """
     reason: why the hit ended.
     position: the index of the first token that the cache could not supply.
-    lost: the prompt's uncached tokens, by cause.
+    lost: the prompt's uncached tokens by cause, in the prompt's order.
     text: the request's own text around `position`, for whoever has a tokenizer to fill in.
     """
 

@@ -163,7 +163,7 @@ class PrefixCache:
             lost[Reason.DIVERGED if match.goes_on and not lost else Reason.NEW] = unseen
         reason, position = (next(iter(lost)), match.length) if lost else (Reason.COMPLETE, cached)
         if unserved := match.length - cached:
-            lost[Reason.BELOW_MINIMUM if match.length < self.policy.min_tokens else Reason.COMPLETE] = unserved
+            lost = {Reason.BELOW_MINIMUM if match.length < self.policy.min_tokens else Reason.COMPLETE: unserved} | lost
         return Miss(reason, position, lost)
 
     def _place(self, owner: Tenant, match: Match, cached: int, slots: int) -> Placement:
