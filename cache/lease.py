@@ -110,9 +110,6 @@ class Lease:
                 tree.pool.hold(self._partial_page)
             if len(previous):
                 tree.pool.unhold(previous)
-            prompt_end = self.usage.prompt_tokens
-            if prompt_end % tree.page_size:
-                tree.prompt_ends[int(self.pages[prompt_end // tree.page_size])] = prompt_end
         self.written = length
 
     def finish(self, completion_tokens: int = 0) -> Usage:

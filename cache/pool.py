@@ -26,6 +26,7 @@ class PagePool:
         self.held = 0
         # These grow on demand, so that a vast or unlimited pool costs only what it uses.
         self.holds = self._links = self._writers = NO_PAGES
+        self.prompt_ends = NO_PAGES  # the length of the prompt that ends inside a page, or 0
         self._free: list[int] = []
 
     @property
@@ -37,14 +38,14 @@ class PagePool:
         if count > len(self._free):
             size = len(self.holds)
             more = int(min(max(size, count), self.capacity - size))
-            self.holds, self._links, self._writers = (
-                np.pad(column, (0, more)) for column in (self.holds, self._links, self._writers)
+            self.holds, self._links, self._writers, self.prompt_ends = (
+                np.pad(column, (0, more)) for column in (self.holds, self._links, self._writers, self.prompt_ends)
             )
             self._free[:0] = range(size + more - 1, size - 1, -1)
         pages = np.array(self._free[: -count - 1 : -1], np.int32)
         del self._free[len(self._free) - count :]
         writers = self._writers[pages]
-        self._writers[pages] = tenant
+        self._writers[pages], self.prompt_ends[pages] = tenant, 0
         self.hold(pages)
         return pages, pages[(writers != NOBODY) & (writers != tenant)]
 

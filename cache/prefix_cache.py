@@ -150,6 +150,7 @@ class PrefixCache:
         cached = min(usable, length - 1, length if max_cached is None else max_cached)
         miss = self._explain(owner, tokens, match, cached)
         placement = self._place(owner, match, cached, length + reserve)
+        self._pool.prompt_ends[placement.pages[(length - 1) // self.page_size]] = length
         self._tenants[owner.name] = owner
         written = length - usable if prefix or self.policy.keeps(length) else 0
         return Lease(owner, tokens, placement, Usage(length, cached, written), miss, prefix)

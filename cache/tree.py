@@ -70,8 +70,6 @@ class PrefixTree:
         self._page_bytes = page_size * TOKEN_BYTES
         self._history = history
         self._last_used: OrderedDict[Node, float] = OrderedDict()
-        # By page. The history has a digest there too, or it would not know a prompt that ended inside a lost page.
-        self.prompt_ends: dict[int, int] = {}
 
     def is_partial(self, node: Node) -> bool:
         return node.end % self.page_size != 0
@@ -218,6 +216,7 @@ class PrefixTree:
         node.digest = crc32(node.tokens, node.parent.digest)
         self.pool.unlink(pages)
         if reason:
-            ends = {*range(node.end + self.page_size, end, self.page_size), end}
-            ends.update(at for page in pages.tolist() if node.end < (at := self.prompt_ends.get(page, 0)) < end)
+            # Without a digest where a prompt ended, that prompt would seem new once its reply had filled the page.
+            prompt_ends = (at for at in self.pool.prompt_ends[pages].tolist() if node.end < at < end)
+            ends = {*range(node.end + self.page_size, end, self.page_size), *prompt_ends, end}
             self._history.record(node.tenant, node.end, node.digest, tokens, sorted(ends), reason)
