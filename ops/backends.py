@@ -17,6 +17,11 @@ def capability(device: torch.device) -> int:
     return 90 if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1" else 0
 
 
+def sm_count(device: torch.device) -> int:
+    """With no GPU, plans are made for an H100."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
+
+
 def why_no_kernels(device: torch.device) -> str | None:
     """What keeps Triton kernels from taking tensors on `device`, if anything does."""
     if not HAS_TRITON:
@@ -35,3 +40,28 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     if backend != "torch" and (reason := why_no_kernels(device)):
         raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
     return backend != "torch"
+
+
+def why_not_hopper(device: torch.device, dtype: torch.dtype, head_dim: int, page_size: int | None) -> str | None:
+    """`dtype` is the cache's, and a `page_size` of None stands for a dense cache."""
+    from prefixattn.kernels.launch import TESTED
+
+    if capability(device) != 90:
+        return f"it needs an sm_90 GPU, and {device} is sm_{capability(device)}"
+    if not TESTED:
+        return "it needs a Triton release from 3.6 to 3.9"
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"it needs a bfloat16 or float16 cache, got {dtype}"
+    if head_dim not in (64, 128):
+        return f"it needs a head dim of 64 or 128, got {head_dim}"
+    if page_size is not None and page_size % 8:  # the swizzle of shared memory repeats every 8 keys
+        return f"it needs a page size that is a multiple of 8, got {page_size}"
+    return None
+
+
+def choose_backend(device: torch.device | str, dtype: torch.dtype, head_dim: int, page_size: int | None) -> str:
+    """The back end that "auto" gives to attention over a contiguous cache."""
+    device = torch.device(device)
+    if not uses_kernels("auto", device):
+        return "torch"
+    return "triton" if why_not_hopper(device, dtype, head_dim, page_size) else "hopper"

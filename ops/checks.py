@@ -1,11 +1,22 @@
 """Argument checks that every op shares. They read shapes only, so they trace under `torch.compile`."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = torch.float8_e4m3fn
+
+
+def refuse_gradients(**tensors: Tensor | float | None) -> None:
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                raise RuntimeError(
+                    f"{name} requires a gradient, and prefixattn has no backward pass: use torch.no_grad() or detach it"
+                )
 
 
 def check_tensor(
@@ -25,12 +36,21 @@ def check_tensor(
         raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on {device} like the other tensors, got {tensor.device}")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{name} requires a gradient, and prefixattn has no backward pass: use torch.no_grad() or detach it"
-        )
+    refuse_gradients(**{name: tensor})
 
 
 def check_last_axis(name: str, tensor: Tensor) -> None:
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         raise ValueError(f"{name} must be contiguous in its last axis, got strides {tensor.stride()}")
+
+
+def check_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+
+
+def describe(tensor: Tensor | None) -> tuple | None:
+    """All that checks and compilations depend on. Ops key their caches on it, so a model's layers check once."""
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16

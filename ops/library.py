@@ -1,10 +1,11 @@
 """Registers ops under `torch.ops.prefixattn`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+T = TypeVar("T")
 _library = torch.library.Library("prefixattn", "DEF")
 
 
@@ -23,3 +24,11 @@ def define_op(schema: str) -> Callable[[Callable[..., None]], Any]:
         return getattr(torch.ops.prefixattn, name).default
 
     return register
+
+
+def remember(cache: dict[tuple, T], key: tuple, value: T) -> T:
+    """Add to an op's cache of checked calls. Each step of a server brings new sizes, so it is emptied when full."""
+    if len(cache) >= 1024:
+        cache.clear()
+    cache[key] = value
+    return value

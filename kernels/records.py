@@ -1,0 +1,91 @@
+"""What the planners write and the kernels read. It imports no Triton, so that planning works anywhere.
+
+The functions use operators alone: the host planner calls them on arrays, and the kernels compile them. Their
+annotations are quoted because Triton evaluates them.
+"""
+
+from typing import Any, NamedTuple
+
+MAX_CONTEXT = 1 << 20
+ITEM_ROWS = 128  # two warpgroups of 64
+NARROW_ROWS = 16  # the smallest tile of an MMA; the plain kernel has a variant this tall
+
+# The planners' cost model, in tenths of the time of one full tile.
+TILE_COST = 10
+HALF_TILE_COST = 7  # with one warpgroup idle
+ITEM_COST = 20  # starting and finishing an item
+
+
+class Item(NamedTuple):
+    """Up to 128 rows of one KV head, over a run of key tiles. A record stands for `Shape.gang` heads in a row."""
+
+    first_entry: Any  # where its tokens start in the list of entries
+    rows: Any  # tokens times the query heads of a group
+    head: Any
+    request: Any  # whose row of the block table to read
+    start: Any  # first tile
+    end: Any
+    mask_until: Any  # tiles before this one cross the edge of a row's window
+    mask_from: Any  # tiles from this one on hold keys that a row may not see yet
+    first_key: Any  # slots before this one may hold garbage,
+    keys: Any  # and so may those from here on
+    segment: Any  # the one that holds `start`
+    folds: Any  # starts at its rows' first keys, so it folds its segments where others store them
+    resumes: Any  # an earlier wave left its first segment half done
+    whole: Any  # covers all of its rows' keys, so it writes the output
+
+
+class Entry(NamedTuple):
+    """One fresh token."""
+
+    token: Any
+    position: Any
+    slot_base: Any  # its partial state for segment s lies in slot `slot_base + s`
+
+
+class Merge(NamedTuple):
+    """A token that no item covers whole."""
+
+    token: Any
+    first_slot: Any
+    slots: Any
+
+
+class Shape(NamedTuple):
+    """What a kernel is compiled for."""
+
+    kv_heads: int
+    group: int  # query heads per KV head
+    gang: int  # KV heads per item record
+    dim: int
+    width: int  # dim, padded to a power of two
+    tile: int
+    page: int | None  # None for a dense cache, whose length may grow
+    causal: bool
+    slot_size: int  # floats in one token's partial state: [heads, dim] values, then [heads, 2] of max and sum
+
+
+def tile_size(dim: int, element_bytes: int) -> int:
+    """Keys per tile. It is part of the arithmetic, so no GPU, kernel or batch has a say in it."""
+    return 128 if dim <= 128 and element_bytes <= 2 else 64
+
+
+def segment_start(segment: "Any") -> Any:
+    """A segment's first tile: 0, 4, 8, 12, 16, then every 8 up to 64, then eight segments to each doubling."""
+    octave = (segment >= 10) * (segment - 10) // 8
+    return (segment < 4) * segment * 4 + (segment >= 4) * ((segment - 2 - 8 * octave) << (3 + octave))
+
+
+def tile_span(low: "Any", high: "Any", keys: "Any", window: "Any", causal: "bool", tile: "int") -> tuple:
+    """An item's `start`, `end`, `mask_until` and `mask_from`, for rows at positions `low` to `high`.
+
+    Rows with no keys still get one tile, fully masked.
+    """
+    oldest = low - window + 1
+    newest_of_low, newest = (low, high) if causal else (keys - 1, keys - 1)
+    return (
+        (oldest > 0) * oldest // tile,
+        (newest > 0) * newest // tile + 1,
+        (high - window + tile) // tile,
+        (newest_of_low + 1) // tile,
+    )

@@ -1,0 +1,180 @@
+"""`paged_attention`: checks a call, picks its back end and runs it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prefixattn.ops import backends, torch_attention
+from prefixattn.ops.batch import Batch, check_pages, check_pool, read_batch
+from prefixattn.ops.caches import Scale, check_scale_values, split_scale
+from prefixattn.ops.call import SCHEMA, SETTINGS, TENSORS, Call, check_call
+from prefixattn.ops.checks import describe, refuse_gradients
+from prefixattn.ops.geometry import Geometry, make_geometry
+from prefixattn.ops.library import define_op, remember
+from prefixattn.ops.plan import Plan
+
+
+def _choose_backend(call: Call) -> str:
+    q, k_cache = call.q, call.k_cache
+    if not backends.uses_kernels(call.backend, q.device):
+        return "torch"
+    if call.backend == "triton":
+        return "triton"
+    page_size = None if call.block_table is None else k_cache.shape[1]
+    reason = backends.why_not_hopper(q.device, k_cache.dtype, q.shape[2], page_size)
+    if page_size and call.first_slot is not None:  # a TMA box would straddle pages
+        reason = reason or "it takes first_slot only with a dense cache"
+    for name in "q", "out", "k_cache", "v_cache":
+        tensor = getattr(call, name)
+        strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride()) if size > 1]
+        if tensor.data_ptr() % 16 or any(stride % 8 or not stride for stride in strides):
+            reason = reason or f"it needs the address and strides of {name} to be nonzero multiples of 16 bytes"
+    if reason and call.backend == "hopper":
+        raise ValueError(f"backend 'hopper' cannot serve this call: {reason}")
+    return "triton" if reason else "hopper"
+
+
+def _refuse_plan(plan: Plan, geometry: Geometry, device: torch.device) -> None:
+    def facts(of: Geometry, device: torch.device) -> dict[str, object]:
+        shape = of.shape
+        return {
+            "num_q_heads": shape.kv_heads * shape.group,
+            "num_kv_heads": shape.kv_heads,
+            "head_dim": shape.dim,
+            "page_size": shape.page or "dense",
+            "causal": shape.causal,
+            "window": of.window,
+            "dtype": "float32" if shape.tile < 128 and shape.dim <= 128 else "16 bits",
+            "device": device,
+            "SMs": of.workers,
+        }
+
+    made, needed = facts(plan.geometry, plan.device), facts(geometry, device)
+    name = next(name for name in made if made[name] != needed[name])
+    raise ValueError(f"plan was made for {name}={made[name]}, and this call has {name}={needed[name]}")
+
+
+class _Prepared:
+    """What follows from a call's sizes, strides and settings, worked out once for all the layers that repeat them."""
+
+    def __init__(self, call: Call) -> None:
+        check_call(call)
+        (self.tokens, q_heads, dim), (self.pool, page_size, kv_heads, _) = call.q.shape, call.k_cache.shape
+        table, self.device, self.requests = call.block_table, call.q.device, call.seqused_k.shape[0]
+        self.slots = page_size * (1 if table is None else table.shape[1])
+        page = None if table is None else page_size
+        self.geometry = make_geometry(
+            (q_heads, kv_heads), dim, call.q.dtype, page, call.causal, call.window, self.device
+        )
+        backend = _choose_backend(call)
+        self.host_sees = backend == "torch" or self.device.type == "cpu"
+        self.on_gpu = self.device.type == "cuda"
+        self.idle = not (self.tokens and self.requests and self.slots and self.pool)
+        self.launches = None
+        if backend != "torch" and not self.idle:
+            from prefixattn.ops.kernel_args import on_device
+            from prefixattn.ops.launches import Launches
+
+            self.launches, self.on_device = Launches(call, backend, self.geometry), on_device
+
+    def run(self, call: Call) -> None:
+        plan, schedule, shifted = None, None, call.first_slot is not None
+        if call.plan is not None:
+            plan = Plan.of(call.plan)
+            if plan.geometry != self.geometry or plan.device != self.device:
+                _refuse_plan(plan, self.geometry, self.device)
+            plan.check_call(self.tokens, self.requests, self.slots, self.pool, shifted)
+            # Equal pages hold the same positions only if nothing shifts them.
+            schedule = None if shifted and plan.shares else plan.schedule
+            if self.on_gpu and torch.cuda.is_current_stream_capturing():
+                plan.captured = True
+        batch = self._read_batch(call, plan) if self.host_sees else None
+        if self.launches:
+            self.on_device(self.device, self.launches.run, call, schedule)
+        elif batch and not self.idle:
+            torch_attention.attend(call, batch)
+        else:
+            torch_attention.fill_empty(call, 0)
+
+    def _read_batch(self, call: Call, plan: Plan | None) -> Batch:
+        batch = read_batch(call.cu_seqlens_q, call.seqused_k, call.block_table, call.causal)
+        if batch.starts[-1] > self.tokens:
+            raise ValueError(f"cu_seqlens_q ends at {batch.starts[-1]}, and q has {self.tokens} tokens")
+        first_slot = None if call.first_slot is None else call.first_slot.cpu().numpy()
+        check_pool(check_pages(batch, call.k_cache.shape[1], self.geometry.window, first_slot), self.pool)
+        check_scale_values("k_scale", call.k_scales)
+        check_scale_values("v_scale", call.v_scales)
+        if plan:
+            plan.check_batch(batch)
+        return batch
+
+
+_prepared: dict[tuple, _Prepared] = {}
+
+
+@define_op(SCHEMA)
+def _paged_attention(*args: Any) -> None:
+    call, key = Call(*args), (*map(describe, args[TENSORS]), *args[SETTINGS])
+    (_prepared.get(key) or remember(_prepared, key, _Prepared(call))).run(call)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    seqused_k: Tensor,
+    block_table: Tensor | None,
+    *,
+    plan: Plan | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    first_slot: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Attention of each request's fresh tokens over its keys. A row's bits depend on no hit length, batch or plan.
+
+    q, out: [tokens, q_heads, dim], packed. Rows past `cu_seqlens_q[-1]` are padding, and give 0.
+    k_cache, v_cache: [pages, page_size, kv_heads, dim], with the fresh tokens already written.
+    cu_seqlens_q: int32 [requests + 1]. seqused_k: int32 [requests], cached plus fresh.
+    block_table: int32 [requests, max_pages], or None for a dense cache of one page per request.
+    max_seqlen_q, max_seqlen_k: upper bounds that speed up a call with no plan.
+    window: keys visible to a token, its own included.
+    sinks, alibi_slopes: float32 [q_heads].
+    k_scale, v_scale: of FP8 caches; floats, or float32 [] or [kv_heads].
+    first_slot: int32 [requests], the slot of position 0 among a request's slots.
+
+    Returns `out`, or with `return_lse` also the natural log-sum-exp, float32 [tokens, q_heads].
+    """
+    refuse_gradients(
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        out=out,
+    )
+    if out is None:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+    (k_value, k_heads), (v_value, v_heads) = split_scale(k_scale), split_scale(v_scale)
+    _paged_attention(
+        *(q, k_cache, v_cache, out, lse, sinks, alibi_slopes, k_heads, v_heads),
+        *(cu_seqlens_q, seqused_k, block_table, first_slot),
+        *(k_value, v_value, softmax_scale, softcap, causal, window, backend),
+        *(None if plan is None else plan.handle, max_seqlen_q, max_seqlen_k),
+    )
+    return (out, lse) if return_lse else out

@@ -1,0 +1,40 @@
+"""Tensors as the kernels take them. Importing this imports Triton."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from prefixattn.kernels.arithmetic import Scale
+from prefixattn.kernels.work import Cache, Rows
+from prefixattn.ops.checks import FP8
+
+
+def rows(tensor: Tensor) -> Rows:
+    return Rows(tensor, *tensor.stride()[:2])
+
+
+def byte_strides(cache: Tensor) -> tuple[int, ...]:
+    """An axis of size 1 may have any stride, so it gets one that suits every alignment."""
+    return tuple(stride * cache.itemsize if size > 1 else 16 for size, stride in zip(cache.shape[:3], cache.stride()))
+
+
+def cache(tensor: Tensor) -> Cache:
+    return Cache(tensor, *byte_strides(tensor))
+
+
+def scale(value: float | None, heads: Tensor | None, dtype: torch.dtype) -> Scale | None:
+    if dtype != FP8:
+        return None
+    return Scale(value or 1.0, heads, heads.stride(0) if heads is not None and heads.ndim else 0)
+
+
+def on_device(device: torch.device, launch: Callable[..., None], *args: object) -> None:
+    """`launch(stream, *args)`. Triton launches on the current device, wherever the tensors are."""
+    if device.type != "cuda":
+        launch(0, *args)
+    elif device.index == torch.cuda.current_device():
+        launch(torch._C._cuda_getCurrentRawStream(device.index), *args)
+    else:
+        with torch.cuda.device(device):
+            on_device(device, launch, *args)
