@@ -103,24 +103,27 @@ class _Parser:
     def parse(self, row: Any) -> Request:
         if not isinstance(row, dict):
             raise ValueError(f"expected a JSON object, got a {type(row).__name__}")
+        # Data frames write an absent field as null, and then the column's integers as floats.
         row = {name: value for name, value in row.items() if value is not None}
+        row |= {name: int(value) for name, value in row.items() if isinstance(value, float) and value.is_integer()}
         field = next((name for name in PROMPT_FIELDS if name in row), None)
         if field is None:
             raise ValueError(f"a request needs one of {', '.join(PROMPT_FIELDS)}; got {list(row)}")
         for name in ("hash_ids", "timestamp"):
             if self.first_has.setdefault(name, name in row) != (name in row):
                 raise ValueError(f"either every request has {name} or none has, and this one differs from the first")
-        check_tenant(row.get("tenant"))
+        tenant = str(row["tenant"]) if isinstance(row.get("tenant"), int) else row.get("tenant")
+        check_tenant(tenant)
         if field == "hash_ids":
             ids, length, output = self._blocks(row), row["input_length"], array("I")
         else:
-            ids = self._chat(row) if field == "messages" else self._tokens(row[field], special=True)
-            length, output = len(ids), self._tokens(row.get("output_ids", row.get("output", [])), special=False)
+            ids = self._chat(row) if field == "messages" else self._tokens(row, field)
+            length, output = len(ids), self._tokens(row, "output_ids" if "output_ids" in row else "output")
         if not ids:
             raise ValueError(f"{field} is empty")
         output_length = row.get("output_length", len(output))
         check_count("output_length", output_length)
-        return Request(self._seconds(row.get("timestamp")), row.get("tenant"), ids, length, output, output_length)
+        return Request(self._seconds(row.get("timestamp")), tenant, ids, length, output, output_length)
 
     def _seconds(self, stamp: Any) -> float | None:
         if stamp is None:
@@ -144,11 +147,18 @@ class _Parser:
         known = self._block_ids
         return array("I", [known.setdefault(block, len(known) + 1) for block in hashes[:whole]] + [0] * bool(rest))
 
-    def _tokens(self, value: Any, special: bool) -> array:
-        if isinstance(value, str):
-            value.encode()  # a lone surrogate is a ValueError here, and an obscure TypeError in the tokenizer
-            value = self._tokenizer.encode(value, add_special_tokens=special, verbose=False)
-        return array("I", pack_tokens(value))
+    def _tokens(self, row: dict[str, Any], field: str) -> array:
+        value = row.get(field, [])
+        if isinstance(value, str) and field in ("prompt", "output"):
+            return self._encode(value, special=field == "prompt")
+        try:
+            return array("I", pack_tokens(value))
+        except ValueError as error:
+            raise ValueError(f"{field}: {error}") from None
+
+    def _encode(self, text: str, special: bool) -> array:
+        text.encode()  # a lone surrogate is a ValueError here, and an obscure TypeError in the tokenizer
+        return array("I", self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
     def _chat(self, row: dict[str, Any]) -> array:
         from jinja2 import TemplateError
@@ -164,4 +174,4 @@ class _Parser:
             )
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the tokenizer's chat template refuses these messages: {error}") from None
-        return self._tokens(text, special=False)
+        return self._encode(text, special=False)
