@@ -1,6 +1,6 @@
 """Named prefixes, which are safe from eviction and have lifetimes of their own."""
 
-import math
+from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -26,6 +26,13 @@ class Pin(NamedTuple):
     pages: Pages
 
 
+class Deadline(NamedTuple):
+    expires_at: float
+    tenant_key: str  # None does not sort among strings
+    name: str
+    tenant: str | None
+
+
 class Pins:
     """The explicit prefixes of all tenants, by tenant and name."""
 
@@ -33,7 +40,7 @@ class Pins:
         self._tree = tree
         self._clock = clock
         self._pins: dict[str | None, dict[str, Pin]] = {}
-        self._next_expiry = math.inf
+        self._deadlines: list[Deadline] = []  # sorted
 
     def of(self, tenant: str | None) -> dict[str, Pin]:
         return self._pins.get(tenant, {})
@@ -63,12 +70,14 @@ class Pins:
         pin = self.get(tenant, name)
         if ttl := ttl or pin.prefix.ttl:
             expires_at = self._clock() + ttl
-            self._next_expiry = min(self._next_expiry, expires_at)
+            self._cancel_deadline(tenant, pin.prefix)
+            insort(self._deadlines, Deadline(expires_at, repr(tenant), name, tenant))
             pin = self._pins[tenant][name] = pin._replace(prefix=replace(pin.prefix, ttl=ttl, expires_at=expires_at))
         return pin.prefix
 
     def remove(self, tenant: str | None, name: str, reason: Reason) -> None:
         pin = self.get(tenant, name)
+        self._cancel_deadline(tenant, pin.prefix)
         del self._pins[tenant][name]
         if not self._pins[tenant]:
             del self._pins[tenant]
@@ -77,13 +86,9 @@ class Pins:
         self._tree.prune(pin.node, reason)
 
     def expire(self, now: float) -> None:
-        if now < self._next_expiry:
-            return
-        self._next_expiry = math.inf
-        for tenant, pins in list(self._pins.items()):
-            for name, pin in list(pins.items()):
-                expires_at = math.inf if pin.prefix.expires_at is None else pin.prefix.expires_at
-                if expires_at <= now:
-                    self.remove(tenant, name, Reason.EXPIRED)
-                else:
-                    self._next_expiry = min(self._next_expiry, expires_at)
+        while self._deadlines and (due := self._deadlines[0]).expires_at <= now:
+            self.remove(due.tenant, due.name, Reason.EXPIRED)
+
+    def _cancel_deadline(self, tenant: str | None, prefix: ExplicitPrefix) -> None:
+        if prefix.expires_at is not None:
+            del self._deadlines[bisect_left(self._deadlines, (prefix.expires_at, repr(tenant), prefix.name))]

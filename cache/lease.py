@@ -61,16 +61,17 @@ class Lease:
         miss: Miss,
         prefix: ExplicitPrefix | None,
     ) -> None:
+        # The partial page is the copy's source at first, and later the last page of our node in the tree.
         self._node, self.pages, self.stale_pages, self._partial_page = placement
         self.pages.flags.writeable = False
         self.cached = self.written = usage.cached_tokens
+        self.usage = usage
         self.miss = miss
         self.copy: PageCopy | None = None
         if len(placement.source):
             self.copy = PageCopy(int(placement.source[0]), int(self.pages[self.cached // tenant.tree.page_size]))
         self._tenant = tenant
         self._tokens = bytearray(tokens)
-        self.usage = usage
         self._prefix = prefix
         self._automatic = not prefix and tenant.policy.keeps(usage.prompt_tokens)
         self._twins: list[Pages] = []  # pages that another request published first, on the way to our node

@@ -61,9 +61,6 @@ class History:
         self._limit = limit
         self._fates: OrderedDict[tuple[int, int, int], Reason] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._fates)
-
     def record(self, tenant: int, start: int, digest: int, tokens: bytes, ends: Iterable[int], reason: Reason) -> None:
         """Remembers the prefixes of the rising lengths `ends`. `tokens` lie from `start` on, after `digest`."""
         keys, at = [], 0

@@ -177,6 +177,7 @@ class PrefixTree:
     def audit(self, nodes: list[Node]) -> None:
         assert self._last_used.keys() <= set(nodes), "a removed node is still queued"
         assert all(node in self._last_used for node in nodes if self._is_idle_leaf(node)), "a leaf cannot be evicted"
+        assert all(self.pool.holds[node.path_pages()].all() for node in nodes if node.users), "a used page is not held"
 
     def _is_idle_leaf(self, node: Node) -> bool:
         return node.end > 0 and not node.users and not node.children

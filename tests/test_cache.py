@@ -142,9 +142,10 @@ def test_eviction_takes_the_least_recently_used_tail_first():
     assert [cache.lookup(text(number, 48)) for number in (1, 2, 3)] == [17, 16, 48]
 
 
-def test_a_prompt_that_needs_the_whole_pool_keeps_its_partial_page():
+@pytest.mark.parametrize("length", [21, 48])
+def test_a_prompt_that_needs_the_whole_pool_keeps_its_partial_page(length):
     cache = make(3)
-    first = serve(cache, text(1, 21))
+    first = serve(cache, text(1, length))
     second = serve(cache, text(1, 19) + text(2, 29))
     assert (second.cached, second.copy, second.pages[1]) == (19, None, first.pages[1])
     assert cache.lookup(text(1, 21)) == 19

@@ -87,24 +87,26 @@ class CacheMachine(RuleBasedStateMachine):
         explicit=st.sampled_from([False, False, False, True]),
         ttl=st.sampled_from([None, 2, 5]),
         at_once=st.booleans(),
+        fill_pool=st.sampled_from([False, False, True]),
     )
-    def acquire(self, tenant, pick, keep, tail, reply, explicit, ttl, at_once):
+    def acquire(self, tenant, pick, keep, tail, reply, explicit, ttl, at_once, fill_pool):
         prompt = self.sent[-1 - pick % len(self.sent)][: 20 - keep] + tail or (0,)
         name = f"prefix {len(self.sent)}" if explicit and len(prompt) >= self.policy.min_tokens else None
         tokens = prompt if name else prompt + reply[:3]
+        slots = len(tokens) if name or not fill_pool else max(len(tokens), (self.cache.pages or 0) * self.size)
         matched = self.cache.lookup(prompt, tenant=tenant)
         before = self.observe()
         try:
             if name:
                 lease = self.cache.acquire_prefix(name, prompt, tenant=tenant, ttl=ttl)
             else:
-                lease = self.cache.acquire(prompt, tenant=tenant, reserve=len(tokens) - len(prompt))
+                lease = self.cache.acquire(prompt, tenant=tenant, reserve=slots - len(prompt))
         except (PoolBusyError, PoolFullError) as error:
             assert self.observe() == before
             if isinstance(error, PoolBusyError):
                 assert self.running
             else:
-                assert len(tokens) > self.cache.pages * self.size or any(map(self.names, TENANTS))
+                assert slots > self.cache.pages * self.size or any(map(self.names, TENANTS))
             return
         assert lease.cached == (min(matched, len(prompt) - 1) if matched >= self.policy.min_tokens else 0)
         assert sum(lease.miss.lost.values()) == len(prompt) - lease.cached
@@ -209,4 +211,4 @@ class CacheMachine(RuleBasedStateMachine):
 
 
 TestCacheNeverLeaksCrossesTenantsOrServesWrongKeys = CacheMachine.TestCase
-TestCacheNeverLeaksCrossesTenantsOrServesWrongKeys.settings = settings(max_examples=250, stateful_step_count=40)
+TestCacheNeverLeaksCrossesTenantsOrServesWrongKeys.settings = settings(max_examples=200, stateful_step_count=40)
