@@ -7,12 +7,11 @@ back ends alike, and float64 on the "torch" back end.
 import torch
 from torch import Tensor
 
-from prefixattn.ops.backends import uses_kernels
+from prefixattn.ops.backends import sm_count, uses_kernels
 from prefixattn.ops.checks import FLOATS, check_last_axis, check_tensor
 from prefixattn.ops.library import define_op
 
 _WIDENED_ELEMENTS = 1 << 18  # 2 MB of float64 weights at a time, which are still in cache when BLAS reads them
-_H100_SMS = 132
 
 
 def matmul(x: Tensor, weight: Tensor, *, residual: Tensor | None = None, backend: str = "auto") -> Tensor:
@@ -72,7 +71,7 @@ def warm_up_matmul(weight: Tensor, max_rows: int, *, with_residual: bool = False
     from prefixattn.kernels.matmul import choose_tile
 
     columns, inner = weight.shape
-    sms = _count_sms(weight.device)
+    sms = sm_count(weight.device)
     for rows in {choose_tile(n, columns, weight.element_size(), sms): n for n in range(max_rows, 0, -1)}.values():
         residual = weight.new_zeros(rows, columns) if with_residual else None
         matmul(weight.new_zeros(rows, inner), weight, residual=residual, backend=backend)
@@ -90,10 +89,6 @@ def _check_operand(name: str, tensor: Tensor, shape: list[int | str], dtype: tor
     check_last_axis(name, tensor)
 
 
-def _count_sms(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else _H100_SMS
-
-
 def _launch_rowwise(name: str, x: Tensor, *args: object) -> None:
     from prefixattn.kernels import rowwise
 
@@ -107,7 +102,7 @@ def _matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, bac
         from prefixattn.kernels.matmul import matmul as launch
 
         with torch.cuda.device_of(x):
-            launch(x, weight, residual, out, _count_sms(x.device))
+            launch(x, weight, residual, out, sm_count(x.device))
         return
     # With many rows, narrow blocks would cost more in passes over x than they save.
     step = max(_WIDENED_ELEMENTS // x.shape[1], min(len(x), 512), 1)

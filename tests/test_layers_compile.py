@@ -1,7 +1,11 @@
 import compile_report
+import numpy as np
 import pytest
 import torch
+from tiny_llama import make_engine
 
+from prefixattn.kernels.matmul import TILES
+from prefixattn.model.runner import Chunk
 from prefixattn.ops import layers
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for one program on sm_86 and sm_89
@@ -33,11 +37,29 @@ def compile_llama_3_8b_layers(capability):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_cleanly_and_only_during_warm_up(capability):
-    from prefixattn.kernels.matmul import TILES
-
     warm_up, later = compile_report.in_fresh_process(compile_llama_3_8b_layers, capability)
     assert len(warm_up) == len(TILES) + 5
     assert later == []
     for report in warm_up:
         assert (report.spilled, report.warnings) == (0, []), report.name
         assert capability == 90 or report.shared <= SMALLEST_SHARED_MEMORY
+
+
+def compile_engine(capability):
+    """The names of the kernels that an engine compiles in its warm-up, and after it."""
+    with compile_report.target(capability) as reports:
+        runner = make_engine(config={"num_hidden_layers": 1}, backend="hopper" if capability == 90 else "triton").runner
+        runner.warm_up(64)
+        warm = len(reports)
+        for requests, fresh, start in [(1, 1, 0), (2, 16, 1), (16, 1, 255), (17, 2, 500), (33, 1, 16), (1, 33, 900)]:
+            chunks = [Chunk(np.zeros(fresh, np.int32), start, np.arange(64, dtype=np.int32), 1)] * requests
+            layers.log_softmax(runner.model.logits(runner.run(chunks)), backend="triton")
+    names = [report.name for report in reports]
+    return names[:warm], names[warm:]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_an_engine_compiles_nothing_after_its_warm_up(capability):
+    warm_up, later = compile_report.in_fresh_process(compile_engine, capability)
+    assert {"attend", "write", "_matmul_kernel", "_log_softmax_kernel"} <= set(warm_up)
+    assert later == []

@@ -1,0 +1,134 @@
+"""A Llama's shape, read from a Hugging Face `config.json`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Settings that change the arithmetic, and the values that this Llama computes. The first is what an absent one means.
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "model_type": ("llama",),
+    "architectures": (["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
+    "auto_map": (None,),
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "is_causal": (True,),
+    "sliding_window": (None,),
+    "quantization_config": (None,),
+    "partial_rotary_factor": (1.0,),
+    "rope_interleaved": (False,),
+    # "dynamic" and "longrope" depend on the total length, so a cached key would be wrong for a longer request.
+    "rope_type": ("default", "linear", "llama3"),
+}
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Slows by `factor` the channels that turn fewer than `low_freq_factor` times in the original context.
+
+    Those that turn more than `high_freq_factor` times stay as they are, and those between are blended.
+    """
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    """The fields have the names that `config.json` gives them."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_linear_factor: float = 1.0
+    rope_scaling: RopeScaling | None = None
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+        if self.rope_scaling is not None:
+            _check_numbers(self.rope_scaling)
+            if self.rope_scaling.high_freq_factor <= self.rope_scaling.low_freq_factor:
+                raise ValueError(f"high_freq_factor must be above low_freq_factor, got {self.rope_scaling}")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_attention_heads must be a multiple of num_key_value_heads={self.num_key_value_heads}, "
+                f"got {self.num_attention_heads}"
+            )
+        if self.head_dim % 8 or self.head_dim > 256:
+            raise ValueError(f"head_dim must be a multiple of 8, up to 256, got {self.head_dim}")
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> "LlamaConfig":
+        """Read the contents of a `config.json`, or refuse a setting that this Llama would compute wrongly."""
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if not isinstance(rope, Mapping):
+            raise ValueError(f"rope_scaling or rope_parameters must be a mapping, got {rope!r}")
+        given = {"rope_type": rope.get("type"), **config, **rope}
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, supported in _SUPPORTED.items():
+            if given.get(name, supported[0]) not in supported:
+                choices = " or ".join(map(repr, supported))
+                raise ValueError(f"the config has {name}={given[name]!r}, and this Llama computes only {choices}")
+
+        try:
+            given.setdefault("num_key_value_heads", given["num_attention_heads"])
+            given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
+            given.setdefault("max_position_embeddings", cls.max_position_embeddings)
+            given.setdefault("original_max_position_embeddings", given["max_position_embeddings"])
+            given["rope_linear_factor"] = given["factor"] if given.get("rope_type") == "linear" else 1.0
+            given["rope_scaling"] = _build(RopeScaling, given) if given.get("rope_type") == "llama3" else None
+            return _build(cls, given)
+        except (KeyError, TypeError, ZeroDivisionError) as error:
+            raise ValueError(f"the config lacks a setting or has an unusable one: {error}") from error
+
+    def rope_frequencies(self) -> Tensor:
+        """float64 `[head_dim / 2]`, in radians per position."""
+        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float64) / self.head_dim
+        frequencies = self.rope_theta**-exponents / self.rope_linear_factor
+        if (scaling := self.rope_scaling) is None:
+            return frequencies
+        turns = frequencies * scaling.original_max_position_embeddings / math.tau
+        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+
+
+def _build(record: Any, given: Mapping[str, Any]) -> Any:
+    return record(**{field.name: given[field.name] for field in fields(record) if field.name in given})
+
+
+def _check_numbers(record: LlamaConfig | RopeScaling) -> None:
+    for field in fields(record):
+        value = getattr(record, field.name)
+        if field.type is int and not (isinstance(value, int) and value > 0):
+            raise ValueError(f"{field.name} must be a positive integer, got {value!r}")
+        if field.type is float and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ValueError(f"{field.name} must be a positive number, got {value!r}")
+
+
+LLAMA_3_8B = LlamaConfig(
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    max_position_embeddings=131072,  # the long context and its scaling are Llama 3.1's
+    rms_norm_eps=1e-5,
+    rope_theta=500000.0,
+    rope_scaling=RopeScaling(8.0, 1.0, 4.0, 8192),
+)

@@ -1,0 +1,137 @@
+"""Random requests, expiries, pins, evictions and failures, on a pool that is nearly always full."""
+
+import contextlib
+import functools
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from tiny_llama import assert_idle, assert_same_bits, cold, fail_after, make_engine, tokens
+
+from prefixattn.cache import CachePolicy, PoolFullError, Reason
+
+TENANTS = (None, "", "None")
+NEW_TOKENS = 3
+tenants, names = st.sampled_from(TENANTS), st.sampled_from("ab")
+failures = st.one_of(st.none(), st.none(), st.integers(1, 7))
+# A few stems with a few endings, so that prompts often meet, part inside a page, and come back.
+prompts = st.builds(
+    lambda stem, length, ending: (*tokens(44, stem)[:length], *ending),
+    st.integers(0, 1),
+    st.sampled_from([1, 7, 8, 9, 24, 44]),
+    st.sampled_from([(), (3,), (3, 4, 5), (6,) * 9]),
+)
+
+
+def common_length(a, b):
+    return next((index for index, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
+@functools.cache
+def expected(prompt, seed):
+    return cold(prompt, NEW_TOKENS, seed=seed)
+
+
+class EngineMachine(RuleBasedStateMachine):
+    @initialize(
+        ttl=st.sampled_from([None, 10]),
+        min_tokens=st.sampled_from([0, 0, 9]),
+        explicit_only=st.sampled_from([False, False, True]),
+        pages=st.integers(8, 16),
+        max_step_tokens=st.sampled_from([13, 128]),
+    )
+    def start(self, pages, max_step_tokens, **policy):
+        self.now = self.seed = 0
+        self.policy = CachePolicy(clock=lambda: self.now, **policy)
+        self.engine = make_engine(8 * pages, page_size=8, max_step_tokens=max_step_tokens, policy=self.policy)
+        self.sent = {tenant: [] for tenant in TENANTS}  # every sequence that the tenant may have cached
+        self.pins = {tenant: {} for tenant in TENANTS}  # name: (tokens, expiry)
+
+    @contextlib.contextmanager
+    def perhaps_failing(self, layers):
+        try:
+            with contextlib.nullcontext() if layers is None else fail_after(layers):
+                yield
+        except KeyboardInterrupt:
+            assert layers is not None
+        except PoolFullError:
+            assert any(self.pins.values())
+
+    def send(self, batch):
+        """The most that each request can hit: what its own tenant has sent, other requests of the batch included."""
+        fed = [(*prompt, *expected(prompt, self.seed).token_ids) for prompt, _ in batch]
+        most = []
+        for index, (prompt, tenant) in enumerate(batch):
+            beside = [each for other, each in enumerate(fed) if other != index and batch[other][1] == tenant]
+            most.append(max((common_length(prompt, each) for each in self.sent[tenant] + beside), default=None))
+        for (_, tenant), each in zip(batch, fed):
+            self.sent[tenant].append(each)
+        return most
+
+    def check_hit(self, outcome, prompt, tenant, most):
+        pinned = max((common_length(prompt, each) for each, _ in self.pins[tenant].values()), default=0)
+        least = min(pinned, len(prompt) - 1) if pinned >= self.policy.min_tokens else 0
+        assert least <= outcome.usage.cached_tokens <= (most or 0)
+        assert outcome.usage.prompt_tokens == len(prompt)
+        if most is None:
+            assert outcome.miss.reason in (Reason.NEW, Reason.BELOW_MINIMUM)
+
+    @rule(batch=st.lists(st.tuples(prompts, tenants), min_size=1, max_size=4), failure=failures)
+    def generate(self, batch, failure):
+        limits, (texts, owners) = self.send(batch), zip(*batch)
+        with self.perhaps_failing(failure):
+            results = self.engine.generate(texts, NEW_TOKENS, owners, return_logits=True)
+            for (prompt, tenant), result, most in zip(batch, results, limits):
+                assert_same_bits(result, expected(prompt, self.seed))
+                self.check_hit(result, prompt, tenant, most)
+
+    @rule(prompt=prompts, tenant=tenants, failure=failures)
+    def score(self, prompt, tenant, failure):
+        (most,), result = self.send([(prompt, tenant)]), expected(prompt, self.seed)
+        with self.perhaps_failing(failure):
+            (score,) = self.engine.score([prompt], [result.token_ids], tenant)
+            assert torch.equal(score.logprobs, result.logprobs)
+            self.check_hit(score, prompt, tenant, most)
+
+    @rule(name=names, prompt=prompts, tenant=tenants, ttl=st.sampled_from([None, 10]), failure=failures)
+    def pin_or_delete(self, name, prompt, tenant, ttl, failure):
+        if self.pins[tenant].pop(name, None):
+            self.engine.delete_prefix(name, tenant)
+        elif len(prompt) >= self.policy.min_tokens:
+            self.sent[tenant].append(prompt)
+            with self.perhaps_failing(failure):
+                self.engine.create_prefix(name, prompt, tenant, ttl=ttl)
+                self.pins[tenant][name] = (prompt, self.now + (ttl or float("inf")))
+
+    @rule(seconds=st.sampled_from([4, 11]))
+    def wait(self, seconds):
+        self.now += seconds
+        for tenant, pins in self.pins.items():
+            self.pins[tenant] = {name: pin for name, pin in pins.items() if pin[1] > self.now}
+
+    @rule(tenant=tenants)
+    def drop_tenant(self, tenant):
+        self.engine.drop_tenant(tenant)
+        self.sent[tenant], self.pins[tenant] = [], {}
+
+    @rule()
+    def load_weights(self):
+        self.seed = 1 - self.seed
+        self.engine.load_weights(make_engine(seed=self.seed).model.weights)
+        for tenant in TENANTS:
+            # Nothing can hit any more, but a tenant that has been here may be told that the cache was cleared.
+            self.sent[tenant], self.pins[tenant] = [()] if self.sent[tenant] else [], {}
+
+    @invariant()
+    def only_pins_hold_pages(self):
+        for tenant, pins in self.pins.items():
+            assert [prefix.name for prefix in self.engine.list_prefixes(tenant)] == list(pins)
+        if any(self.pins.values()):
+            self.engine.cache.audit()
+        else:
+            assert_idle(self.engine)
+
+
+TestEngineMachine = EngineMachine.TestCase
+TestEngineMachine.settings = settings(max_examples=50, stateful_step_count=30)

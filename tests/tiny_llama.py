@@ -1,0 +1,100 @@
+"""Small random Llamas: as engines, and as checkpoints written by transformers."""
+
+import atexit
+import dataclasses
+import functools
+import itertools
+import shutil
+import tempfile
+from unittest import mock
+
+import torch
+
+from prefixattn.model import Engine, LlamaConfig, llama
+
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONFIG = LlamaConfig(
+    vocab_size=97,
+    hidden_size=48,
+    intermediate_size=64,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    head_dim=64,
+    max_position_embeddings=1024,
+)
+
+
+def make_engine(cache_tokens=1024, config=None, **options):
+    """Engines with the same seed have the same weights. The pool starts as NaN, so that reading too far shows."""
+    engine = Engine.from_config(dataclasses.replace(CONFIG, **config or {}), cache_tokens=cache_tokens, **options)
+    engine.runner.kv.fill_(torch.nan)
+    return engine
+
+
+def tokens(count, seed=0):
+    """Random ids that begin with `seed`, so that different seeds share no prefix."""
+    generator = torch.Generator().manual_seed(seed)
+    return [seed, *torch.randint(CONFIG.vocab_size, (count - 1,), generator=generator).tolist()]
+
+
+def ask(engine, prompt, max_new_tokens=2, tenant=None, **options):
+    return engine.generate([prompt], max_new_tokens, tenant, return_logits=True, **options)[0]
+
+
+def cold(prompt, max_new_tokens=2, **options):
+    """What a request gives alone, on an engine that has seen nothing."""
+    return ask(make_engine(**options), prompt, max_new_tokens)
+
+
+def assert_same_bits(result, expected):
+    assert result.token_ids == expected.token_ids
+    assert torch.equal(result.logits, expected.logits)
+    assert torch.equal(result.logprobs, expected.logprobs)
+
+
+def assert_idle(engine):
+    """No page has leaked, and none is held."""
+    engine.cache.audit()
+    assert engine.cache.held_pages == 0
+
+
+def fail_after(layers):
+    """A context in which the model is interrupted, once it has written this many layers' keys and values."""
+    calls, write_kv = itertools.count(), llama.write_kv
+
+    def write_or_fail(*args, **kwargs):
+        if next(calls) == layers:
+            raise KeyboardInterrupt
+        write_kv(*args, **kwargs)
+
+    return mock.patch.object(llama, "write_kv", write_or_fail)
+
+
+def save_checkpoint(folder, max_shard_size="1GB", **settings):
+    """Returns the float32 model of transformers that was saved."""
+    import transformers
+
+    shape = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**shape | {"num_attention_heads": 4, "initializer_range": 0.2} | settings)
+    model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return model
+
+
+@functools.cache
+def chat_checkpoint():
+    """A folder with a tiny Llama and the real tokenizer and chat template of SmolLM2."""
+    import transformers
+
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    shape = {"vocab_size": 49152, "num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 4096}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        save_checkpoint(folder, **shape).bfloat16().save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL_LM).save_pretrained(folder)
+    return folder
