@@ -17,14 +17,6 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 
 
-class Scale(NamedTuple):
-    """An FP8 cache's scale: `value`, or one per KV head from a tensor."""
-
-    value: Any
-    heads: Any
-    stride: Any
-
-
 class Options(NamedTuple):
     """A field that is None switches its option off at compile time."""
 
@@ -33,8 +25,10 @@ class Options(NamedTuple):
     window: Any
     sinks: Any
     slopes: Any
-    k_scale: Any
+    k_scale: Any  # of an FP8 cache; see `scale_of`
+    k_stride: Any
     v_scale: Any
+    v_stride: Any
 
 
 class State(NamedTuple):
@@ -46,21 +40,22 @@ class State(NamedTuple):
 
 
 @triton.jit
-def scale_of(scale: Scale, kv_head: tl.tensor) -> tl.tensor:
-    if scale.heads is None:
-        return scale.value
+def scale_of(scale: tl.tensor, stride: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    """`scale` is a float, or with a stride it points to one per KV head."""
+    if stride is None:
+        return scale
     else:
-        return tl.load(scale.heads + kv_head * scale.stride)
+        return tl.load(scale + kv_head * stride)
 
 
 @triton.jit
-def score_factors(options: Options, kv_head: tl.tensor, q_heads: tl.tensor) -> tuple:
+def score_factors(opts: Options, kv_head: tl.tensor, q_heads: tl.tensor) -> tl.tuple:
     """The scale and the rows' slopes that `logits` takes."""
-    scale, slopes = options.scale, 0.0
-    if options.k_scale is not None:
-        scale = scale * scale_of(options.k_scale, kv_head)
-    if options.slopes is not None:
-        slopes = tl.load(options.slopes + q_heads) * -LOG2_E
+    scale, slopes = opts.scale, 0.0
+    if opts.k_scale is not None:
+        scale = scale * scale_of(opts.k_scale, opts.k_stride, kv_head)
+    if opts.slopes is not None:
+        slopes = tl.load(opts.slopes + q_heads) * -LOG2_E
     return scale, slopes
 
 
@@ -78,33 +73,33 @@ def _tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def logits(
     scores: tl.tensor,
-    factors: tuple,
-    options: Options,
+    factors: tl.tuple,
+    opts: Options,
     item: Item,
     tile: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
     CAUSAL: tl.constexpr,
     PRECISE: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Cap, bias and mask one tile. Returns values and a scale whose product is the logit. `keys` is 0, 1, 2, ..."""
     scale, slopes = factors
     # In an MMA layout bits 1 and 2 of a key come from the lane. Kept apart, they leave immediates, not 25 registers.
     lane, fixed = (keys & 6)[None, :], (keys & ~6)[None, :]
     first = tile * keys.shape[0]
-    if options.softcap is not None:
-        scores, scale = _tanh(scores * scale, PRECISE), options.softcap
-    if options.slopes is not None:
+    if opts.softcap is not None:
+        scores, scale = _tanh(scores * scale, PRECISE), opts.softcap
+    if opts.slopes is not None:
         distance = ((positions - first)[:, None] - lane).to(tl.float32) - fixed.to(tl.float32)
         scores, scale = tl.fma(scores, scale, tl.abs(distance) * slopes[:, None]), 1.0
     masked = tile >= item.mask_from
-    if options.window is not None:
+    if opts.window is not None:
         masked |= tile < item.mask_until
     if masked:
         newest = (positions - first)[:, None] - lane if CAUSAL else item.keys - 1 - first - lane
         visible = fixed <= newest
-        if options.window is not None:
-            visible &= fixed > newest - options.window
+        if opts.window is not None:
+            visible &= fixed > newest - opts.window
         scores = tl.where(visible, scores, float("-inf"))
     return scores, scale
 
@@ -131,7 +126,7 @@ def _sum_keys(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def softmax_step(
     scores: tl.tensor, scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, like: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """`like(x, y)` gives x the layout of y, which Gluon wants said after a reshape."""
     tile_max = tl.max(scores, 1) * scale
     new_max = tl.where(tile_max > row_max + SLACK, tile_max, row_max)
@@ -153,18 +148,18 @@ def fold(total: State, state: State) -> State:
 
 
 @triton.jit
-def finish(total: State, options: Options, q_heads: tl.tensor, GROUP: tl.constexpr) -> tuple:
+def finish(total: State, opts: Options, q_heads: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
     """The output and the log-sum-exp. A row with no keys gives 0."""
     row_max, row_sum = total.max, total.sum
-    if options.sinks is not None:
-        sinks = tl.load(options.sinks + q_heads) * LOG2_E
+    if opts.sinks is not None:
+        sinks = tl.load(opts.sinks + q_heads) * LOG2_E
         row_max = tl.maximum(total.max, sinks)
         old = tl.exp2(total.max - row_max)
         row_sum = tl.fma(total.sum, old, tl.exp2(sinks - row_max))
     factor = 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)
-    if options.sinks is not None:
+    if opts.sinks is not None:
         factor *= old
-    if options.v_scale is not None:
-        factor *= scale_of(options.v_scale, q_heads // GROUP)
+    if opts.v_scale is not None:
+        factor *= scale_of(opts.v_scale, opts.v_stride, q_heads // GROUP)
     # Adding 0 turns -0 into +0, as a fold with an empty segment would.
     return tl.fma(total.acc, factor[:, None], 0.0), (row_max + tl.log2(row_sum)) * LN_2

@@ -9,12 +9,12 @@ from prefixattn.kernels.records import Merge
 from prefixattn.kernels.work import MERGE_SIZE, Buffers, Rows, load_state, row_starts, state_pointers
 
 
-@triton.jit(do_not_specialize=["tokens", "merges_at"])
+@triton.jit(do_not_specialize=["tokens"])
 def merge_partials(
     buffers: Buffers,
-    options: Options,
+    opts: Options,
+    merges: tl.tensor,
     tokens: tl.int32,
-    merges_at: tl.int32,
     SHAPE: tl.constexpr,
     HEADS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -22,18 +22,20 @@ def merge_partials(
     """The list of merges starts with its length. Any number of programs on axis 0 covers it."""
     heads, dims = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, SHAPE.width)
     everywhere = tl.full([HEADS], True, tl.int1)
-    for index in range(tl.program_id(0), tl.load(buffers.work + merges_at), tl.num_programs(0)):
-        record = buffers.work + merges_at + 1 + index * MERGE_SIZE
+    for index in range(tl.program_id(0), tl.load(merges), tl.num_programs(0)):
+        record = merges + 1 + index * MERGE_SIZE
         merge = Merge(tl.load(record), tl.load(record + 1), tl.load(record + 2))
         total = empty_state(HEADS, SHAPE.width)
         for slot in tl.range(merge.first_slot, merge.first_slot + merge.slots, num_stages=STAGES):
             where = state_pointers(buffers.partials, tl.cast(slot, tl.int32), heads, dims, everywhere, SHAPE)
             total = fold(total, load_state(where))
-        store_output(buffers, options, total, merge.token, heads, everywhere & (merge.token < tokens), SHAPE)
+        store_output(buffers, opts, total, merge.token, heads, everywhere & (merge.token < tokens), SHAPE)
 
 
 @triton.jit
-def _load_result(out: Rows, lse: Rows, rows: tl.tensor, live: tl.tensor, dims: tuple, HEADS: tl.constexpr) -> tuple:
+def _load_result(
+    out: Rows, lse: Rows, rows: tl.tensor, live: tl.tensor, dims: tl.tuple, HEADS: tl.constexpr
+) -> tl.tuple:
     columns, inside = dims
     logs = tl.load(row_starts(lse, rows // HEADS, rows % HEADS), live, float("-inf"))
     # An empty state's output may be anything.

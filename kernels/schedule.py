@@ -49,13 +49,13 @@ def segment_of(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _token_range(batch: Batch, index: tl.tensor) -> tuple:
+def _token_range(batch: Batch, index: tl.tensor) -> tl.tuple:
     first = tl.load(batch.cu_seqlens_q + index, index <= batch.requests, batch.tokens)
     return first, tl.load(batch.cu_seqlens_q + index + 1, index < batch.requests, batch.tokens)
 
 
 @triton.jit
-def _chain(batch: Batch, fresh: tl.tensor, keys: tl.tensor, chain: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+def _chain(batch: Batch, fresh: tl.tensor, keys: tl.tensor, chain: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """A chain's first token within its request, its token count, and its span of tiles."""
     first = chain * (ITEM_ROWS // SHAPE.group)
     count = tl.minimum(fresh - first, ITEM_ROWS // SHAPE.group)
@@ -92,7 +92,7 @@ def _head_cost(request: Request, tails: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _room(batch: Batch, workers: tl.tensor, SHAPE: tl.constexpr) -> tuple:
+def _room(batch: Batch, workers: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Whether `cu_seqlens_q` is valid, and the most that one item should cost.
 
     Items like the longest take some number of rounds over the SMs, and together they should fit the mean load.
@@ -114,7 +114,7 @@ def _room(batch: Batch, workers: tl.tensor, SHAPE: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _most_tails(batch: Batch, valid: tl.tensor, room: tl.tensor, limits: tuple, SHAPE: tl.constexpr) -> tl.tensor:
+def _most_tails(batch: Batch, valid: tl.tensor, room: tl.tensor, limits: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
     """The cap on each chain's tails that keeps slots and items within their buffers."""
     max_slots, max_tails = limits
     zeros = tl.zeros([BLOCK], tl.int32)
@@ -131,7 +131,7 @@ def _most_tails(batch: Batch, valid: tl.tensor, room: tl.tensor, limits: tuple, 
 
 
 @triton.jit
-def _store(records: tl.tensor, index: tl.tensor, fields: tuple, live: tl.tensor) -> None:
+def _store(records: tl.tensor, index: tl.tensor, fields: tl.tuple, live: tl.tensor) -> None:
     for i in tl.static_range(len(fields)):
         tl.store(records + index * len(fields) + i, tl.cast(fields[i], tl.int32), live)
 
@@ -144,14 +144,14 @@ def _queue_start(gang: tl.tensor, count: tl.tensor, gangs: tl.tensor) -> tl.tens
 
 
 @triton.jit(
-    do_not_specialize=[
-        *("requests", "tokens", "window", "workers", "gangs", "max_slots", "max_tails"),
-        *("entries_at", "items_at", "merges_at"),
-    ],
+    do_not_specialize=["requests", "tokens", "window", "workers", "gangs", "max_slots", "max_tails"],
     do_not_specialize_on_alignment=["cu_seqlens_q", "seqused_k"],
 )
 def schedule(
-    work: tl.tensor,
+    entries: tl.tensor,
+    merges: tl.tensor,
+    items: tl.tensor,
+    ranges: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seqused_k: tl.tensor,
     requests: tl.int32,
@@ -161,12 +161,9 @@ def schedule(
     gangs: tl.int32,
     max_slots: tl.int32,
     max_tails: tl.int32,
-    entries_at: tl.int32,
-    items_at: tl.int32,
-    merges_at: tl.int32,
     SHAPE: tl.constexpr,
 ) -> None:
-    """The grid is [requests + 1, any]. `work` starts with the gangs' ranges of items."""
+    """The grid is [requests + 1, any]. Gang g gets the items from ranges[g] to ranges[g + 1]."""
     COPIES: tl.constexpr = SHAPE.kv_heads // SHAPE.gang
     batch, own_index = Batch(cu_seqlens_q, seqused_k, requests, tokens, window), tl.program_id(0)
     valid, room = _room(batch, workers, SHAPE)
@@ -183,32 +180,32 @@ def schedule(
         index = block + tl.arange(0, BLOCK)
         request = _request(batch, index, valid, SHAPE)
         tails = _tails(batch, request, room, most)
-        cost, earlier, merges = _head_cost(request, tails), index < own_index, tl.where(tails > 0, request.fresh, 0)
+        cost, earlier, split = _head_cost(request, tails), index < own_index, tl.where(tails > 0, request.fresh, 0)
         heads_before += tl.where((cost > own_cost) | ((cost == own_cost) & earlier), request.chains, 0)
         tails_before += tl.where(earlier, request.chains * tails, 0)
-        slots_before += tl.where(earlier, merges * (tails + 1), 0)
-        merges_before += tl.where(earlier, merges, 0)
+        slots_before += tl.where(earlier, split * (tails + 1), 0)
+        merges_before += tl.where(earlier, split, 0)
         all_heads += request.chains
         all_tails += request.chains * tails
-        all_merges += merges
+        all_merges += split
     first_head, first_tail = tl.sum(heads_before, 0), tl.sum(all_heads + tails_before, 0)
     first_slot, first_merge = tl.sum(slots_before, 0), tl.sum(merges_before, 0)
     count, merge_count = tl.sum(all_heads + all_tails, 0) * COPIES, tl.sum(all_merges, 0)
 
     begin, step = tl.program_id(1) * BLOCK, tl.num_programs(1) * BLOCK
     if own_index == requests:
-        tl.store(work + merges_at, merge_count)
+        tl.store(merges, merge_count)
         for block in range(begin, gangs + 1, step):
             gang = block + tl.arange(0, BLOCK)
-            tl.store(work + gang, _queue_start(gang, count, gangs), gang <= gangs)
+            tl.store(ranges + gang, _queue_start(gang, count, gangs), gang <= gangs)
 
     for block in range(begin, own.fresh, step):
         nth = block + tl.arange(0, BLOCK)
         token, slot, live = own.first_token + nth, first_slot + nth * (own_tails + 1), nth < own.fresh
         end = _chain(batch, own.fresh, own.keys, nth // (ITEM_ROWS // SHAPE.group), SHAPE)[2][1]
         entry = Entry(token, own.keys - own.fresh + nth, slot + own_tails - segment_of(end - 1))
-        _store(work + entries_at, token, entry, live)
-        _store(work + merges_at + 1, first_merge + nth, Merge(token, slot, own_tails + 1), live & (own_tails > 0))
+        _store(entries, token, entry, live)
+        _store(merges + 1, first_merge + nth, Merge(token, slot, own_tails + 1), live & (own_tails > 0))
 
     for block in range(begin, own.chains * (own_tails + 1) * COPIES, step):
         nth = block + tl.arange(0, BLOCK)
@@ -236,4 +233,4 @@ def schedule(
         rank = nth + tl.where(part == 0, first_head, first_tail - own.chains) * COPIES
         turn = rank // gangs
         gang = tl.where(turn % 2 == 0, rank % gangs, gangs - 1 - rank % gangs)
-        _store(work + items_at, _queue_start(gang, count, gangs) + turn, item, part <= own_tails)
+        _store(items, _queue_start(gang, count, gangs) + turn, item, part <= own_tails)

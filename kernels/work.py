@@ -47,7 +47,10 @@ class Buffers(NamedTuple):
     out: Any
     lse: Any
     partials: Any
-    work: Any  # all of the planner's records
+    totals: Any  # float32 [programs, 128, dim], where the Hopper kernel has no shared memory for them
+    entries: Any
+    items: Any
+    ranges: Any  # of items
 
 
 class Pages(NamedTuple):
@@ -64,7 +67,7 @@ class Pages(NamedTuple):
 @triton.jit
 def load_item(items: tl.tensor, index: tl.tensor, exists: tl.tensor, member: tl.tensor) -> Item:
     """The item of one member of a gang. One that does not exist has no rows."""
-    fields: tuple = ()
+    fields: tl.tuple = ()
     for i in tl.static_range(ITEM_SIZE):
         field = tl.load(items + index * ITEM_SIZE + i, exists, 0)
         fields += (field + member if i == HEAD else field,)
@@ -83,7 +86,7 @@ def query_heads(item: Item, rows: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(pages: Pages, item: Item) -> tuple:
+def locate(pages: Pages, item: Item) -> tl.tuple:
     """An item's request, and the slot of its position 0."""
     request, shift = tl.minimum(item.request, pages.requests - 1), 0
     if pages.first_slot is not None:
@@ -115,20 +118,20 @@ def store_lse(
 @triton.jit
 def state_pointers(
     partials: tl.tensor, slots: tl.tensor, heads: tl.tensor, dims: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     slot = partials + slots.to(tl.int64) * SHAPE.slot_size
     stats = slot + SHAPE.kv_heads * SHAPE.group * SHAPE.dim + heads * 2
     return stats, live, (slot + heads * SHAPE.dim)[:, None] + dims[None, :], within_dim(live, dims, SHAPE)
 
 
 @triton.jit
-def load_state(where: tuple) -> State:
+def load_state(where: tl.tuple) -> State:
     stats, live, values, inside = where
     return State(tl.load(stats, live, NO_MAX), tl.load(stats + 1, live, 0.0), tl.load(values, inside, 0.0))
 
 
 @triton.jit
-def store_state(where: tuple, state: State) -> None:
+def store_state(where: tl.tuple, state: State) -> None:
     stats, live, values, inside = where
     tl.store(stats, state.max, live)
     tl.store(stats + 1, state.sum, live)

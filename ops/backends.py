@@ -52,8 +52,8 @@ def why_not_hopper(device: torch.device, dtype: torch.dtype, head_dim: int, page
         return "it needs a Triton release from 3.6 to 3.9"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"it needs a bfloat16 or float16 cache, got {dtype}"
-    if head_dim not in (64, 128):
-        return f"it needs a head dim of 64 or 128, got {head_dim}"
+    if head_dim not in (64, 128, 256):
+        return f"it needs a head dim of 64, 128 or 256, got {head_dim}"
     if page_size is not None and page_size % 8:  # the swizzle of shared memory repeats every 8 keys
         return f"it needs a page size that is a multiple of 8, got {page_size}"
     return None

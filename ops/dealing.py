@@ -44,7 +44,7 @@ def _back_and_forth(costs: np.ndarray, order: np.ndarray, target: int, geometry:
         dealt[:count].reshape((copies, -1) if by_head else (-1, copies))[:] = (
             sorted_costs if by_head else sorted_costs[:, None]
         )
-        if dealt[ranks].sum(0).max() <= target:
+        if dealt[ranks].sum(0).max() <= (target - ITEM_COST if by_head else target):
             real = ranks.T < count
             major, minor = np.divmod(ranks.T[real], len(order) if by_head else copies)
             return Deal(order[minor if by_head else major], major if by_head else minor, None, real.sum(1))

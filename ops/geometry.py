@@ -1,13 +1,22 @@
 """What both planners know of a call, and what they hand to the launches."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from prefixattn.kernels.records import ITEM_ROWS, MAX_CONTEXT, NARROW_ROWS, Shape, segment_start, tile_size
+from prefixattn.kernels.records import (
+    ITEM_ROWS,
+    MAX_CONTEXT,
+    NARROW_ROWS,
+    Entry,
+    Item,
+    Merge,
+    Shape,
+    segment_start,
+    tile_size,
+)
 from prefixattn.ops import backends, limits
 
 BOUNDS = segment_start(np.arange(80))  # past the longest context in the smallest tiles
@@ -84,10 +93,7 @@ def make_geometry(
 
 
 class Launch(NamedTuple):
-    """Offsets are into `Schedule.work`."""
-
     grid: int  # in records; each takes a gang of programs
-    items_at: int
     ranges_at: int
 
 
@@ -97,10 +103,25 @@ class Wave(NamedTuple):
     narrow: Launch
 
 
+class Records(NamedTuple):
+    """Parts of one int32 buffer."""
+
+    ranges: Any
+    entries: Any
+    merges: Any  # after their count
+    queued: Any  # the items for the Hopper kernel,
+    ranked: Any  # and for the plain one
+
+
+def record_sizes(ranges: int, tokens: int, merges: int, queued: int, ranked: int) -> list[int]:
+    """Of the parts of `Records`, in int32. Each part starts on 16 bytes, or Triton would compile for either case."""
+    item = len(Item._fields)
+    sizes = ranges, tokens * len(Entry._fields), 1 + merges * len(Merge._fields), queued * item, ranked * item
+    return [(size + 3) & ~3 for size in sizes]
+
+
 class Schedule(NamedTuple):
-    work: Tensor
+    records: Records
     waves: tuple[Wave, ...]
-    entries_at: int
-    merges_at: int
     merges: int  # how many to take at once
     slots: int

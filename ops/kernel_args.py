@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from prefixattn.kernels.arithmetic import Scale
-from prefixattn.kernels.work import Cache, Rows
+from prefixattn.kernels.work import Rows
 from prefixattn.ops.checks import FP8
 
 
@@ -19,14 +18,11 @@ def byte_strides(cache: Tensor) -> tuple[int, ...]:
     return tuple(stride * cache.itemsize if size > 1 else 16 for size, stride in zip(cache.shape[:3], cache.stride()))
 
 
-def cache(tensor: Tensor) -> Cache:
-    return Cache(tensor, *byte_strides(tensor))
-
-
-def scale(value: float | None, heads: Tensor | None, dtype: torch.dtype) -> Scale | None:
-    if dtype != FP8:
-        return None
-    return Scale(value or 1.0, heads, heads.stride(0) if heads is not None and heads.ndim else 0)
+def scale(value: float | None, heads: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | float | None, int | None]:
+    """A cache's scale and its stride, as `scale_of` takes them."""
+    if heads is not None:
+        return heads, heads.stride(0) if heads.ndim else 0
+    return (value or 1.0) if dtype == FP8 else None, None
 
 
 def on_device(device: torch.device, launch: Callable[..., None], *args: object) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,42 +10,22 @@ from torch import Tensor
 from prefixattn.kernels import merge, portable, schedule
 from prefixattn.kernels.arithmetic import Options
 from prefixattn.kernels.launch import Launcher
-from prefixattn.kernels.records import ITEM_ROWS, MAX_CONTEXT, NARROW_ROWS, Entry, Item, Merge, Shape
+from prefixattn.kernels.records import ITEM_ROWS, MAX_CONTEXT, Shape
 from prefixattn.kernels.work import Buffers, Cache, Rows
 from prefixattn.ops import backends, kernel_args
 from prefixattn.ops.call import Call
 from prefixattn.ops.checks import describe
-from prefixattn.ops.geometry import Geometry, Launch, Schedule, Wave
+from prefixattn.ops.geometry import Geometry, Launch, Records, Schedule, Wave, record_sizes
+from prefixattn.ops.tilings import Tiling, plain_tilings
 
 FEW_MERGES = 64  # below this the merge is bound by latency, and fetches states ahead
 LONG_QUEUE = 64  # tiles; starting a program of the Hopper kernel costs about one
 
 
-class Tiling(NamedTuple):
-    """Of the plain kernel. It moves no bits."""
-
-    rows: int
-    warps: int
-    stages: int
-
-
-def plain_tilings(shape: Shape, element_bytes: int, capability: int) -> tuple[Tiling, Tiling]:
-    """For wide and for narrow items, the largest that fit in shared memory."""
-    # A block may have 227 KB on sm_90 and sm_100, 163 KB on sm_80, and 99 KB on the others.
-    roomy = capability in (80, 90, 100, 103)
-    row_bytes = shape.width * element_bytes
-    stages = 2 if shape.tile * row_bytes <= (32 << 10 if roomy else 16 << 10) else 1
-    if element_bytes == 4:  # no tensor cores, so both operands of a dot pass through registers
-        rows = 32 if row_bytes <= 512 else NARROW_ROWS
-        return Tiling(rows, 8, 1), Tiling(NARROW_ROWS, 4 if row_bytes <= 256 else 8, 1)
-    rows = ITEM_ROWS if row_bytes <= 256 else ITEM_ROWS // 2
-    return Tiling(rows, rows // 16, stages), Tiling(NARROW_ROWS, 4, stages)
-
-
 class Kernels:
     """The launchers of one compilation of everything that a call may need."""
 
-    def __init__(self, backend: str, shape: Shape, element_bytes: int, capability: int) -> None:
+    def __init__(self, backend: str, shape: Shape, tilings: tuple[Tiling, Tiling]) -> None:
         # For each kernel: which of a wave's launches it takes, its programs per record, and its launcher.
         if backend == "hopper":
             from prefixattn.kernels import hopper
@@ -53,10 +33,12 @@ class Kernels:
             self.attend = [("hopper", shape.gang, Launcher(hopper.attend, shape, num_warps=4, maxnreg=168))]
         else:
             self.attend = []
-            tilings = plain_tilings(shape, element_bytes, capability)
-            for name, height, (rows, warps, stages) in zip(("wide", "narrow"), (ITEM_ROWS, NARROW_ROWS), tilings):
-                launcher = Launcher(portable.attend, shape, rows, height // rows, num_warps=warps, num_stages=stages)
-                self.attend.append((name, shape.gang * height // rows, launcher))
+            for narrow, (rows, warps, stages) in zip((False, True), tilings):
+                blocks = 1 if narrow else ITEM_ROWS // rows
+                launcher = Launcher(
+                    portable.attend, shape, rows, blocks, narrow, num_warps=warps, num_stages=stages, maxnreg=255
+                )
+                self.attend.append(("narrow" if narrow else "wide", shape.gang * blocks, launcher))
         heads = math.gcd(shape.kv_heads * shape.group, 4)
         self.head_blocks = shape.kv_heads * shape.group // heads
         self.merge_few, self.merge_many = (Launcher(merge.merge_partials, shape, heads, stages) for stages in (8, 1))
@@ -64,8 +46,8 @@ class Kernels:
 
 
 @functools.lru_cache(maxsize=256)
-def _kernels(backend: str, shape: Shape, element_bytes: int, capability: int, specialization: tuple) -> Kernels:
-    return Kernels(backend, shape, element_bytes, capability)
+def _kernels(backend: str, shape: Shape, tilings: tuple[Tiling, Tiling], specialization: tuple) -> Kernels:
+    return Kernels(backend, shape, tilings)
 
 
 class Launches:
@@ -81,10 +63,11 @@ class Launches:
         self.cache_strides = [kernel_args.byte_strides(cache) for cache in (k_cache, call.v_cache)]
         softcap = call.softcap and call.softcap * math.log2(math.e)
         scale = call.scale / call.softcap if call.softcap else call.scale * math.log2(math.e)
-        self.options = Options(scale, softcap, geometry.window, None, None, None, None)
+        self.options = Options(scale, softcap, geometry.window, *[None] * 6)
         self.has_tensor_options = call.sinks is not None or call.alibi_slopes is not None or k_cache.dtype != q.dtype
+        self.totals_size = 0  # per gang
         if self.hopper:
-            self._describe_caches(k_cache)
+            self._prepare_hopper(k_cache)
         # Everything that Triton specializes on: what `describe` says of each tensor, but for its sizes.
         tensors = (
             q,
@@ -99,14 +82,17 @@ class Launches:
         )
         described = tuple(about and (len(about[0]), *about[1:]) for about in map(describe, tensors))
         specialization = described, tuple(self.cache_strides), geometry.window, not softcap, call.first_slot is None
-        self.kernels = _kernels(backend, shape, q.itemsize, backends.capability(q.device), specialization)
+        tilings = plain_tilings(shape, q.itemsize, k_cache.itemsize, backends.capability(q.device))
+        self.kernels = _kernels(backend, shape, tilings, specialization)
 
-    def _describe_caches(self, cache: Tensor) -> None:
+    def _prepare_hopper(self, cache: Tensor) -> None:
         from triton.experimental.gluon import language as gl
 
         from prefixattn.kernels.gluon_compat import CheckedDescriptor
+        from prefixattn.kernels.hopper import SHARED_TOTALS_DIM
 
         shape, (pool, page_size, kv_heads, dim) = self.geometry.shape, cache.shape
+        self.totals_size = shape.gang * ITEM_ROWS * dim * (dim > SHARED_TOTALS_DIM.value)
         box = [1, 1, math.gcd(shape.page or shape.tile, shape.tile), 64]
         self.descriptor, layout = CheckedDescriptor, gl.NVMMASharedLayout(128, 16, rank=4)
         self.tma_views = [
@@ -116,24 +102,34 @@ class Launches:
 
     def run(self, stream: int, call: Call, planned: Schedule | None) -> None:
         kernels, options, tokens = self.kernels, self.options, self.tokens
-        work, waves, entries_at, merges_at, merges, slots = planned or self._schedule_on_device(stream, call)
+        records, waves, merges, slots = planned or self._schedule_on_device(stream, call)
         partials = torch.empty(slots * self.geometry.shape.slot_size, dtype=torch.float32, device=self.device)
-        buffers = Buffers(Rows(call.q, *self.q_strides), Rows(call.out, *self.out_strides), call.lse, partials, work)
+        totals = partials.new_empty(waves[0].hopper.grid * self.totals_size) if self.totals_size else None
+        buffers = Buffers(
+            Rows(call.q, *self.q_strides),
+            Rows(call.out, *self.out_strides),
+            call.lse,
+            partials,
+            totals,
+            records.entries,
+            records.queued if self.hopper else records.ranked,
+            records.ranges,
+        )
         if self.has_tensor_options:
             k_scale = kernel_args.scale(call.k_scale, call.k_scales, call.k_cache.dtype)
             v_scale = kernel_args.scale(call.v_scale, call.v_scales, call.v_cache.dtype)
-            options = Options(*options[:3], call.sinks, call.alibi_slopes, k_scale, v_scale)
+            options = Options(*options[:3], call.sinks, call.alibi_slopes, *k_scale, *v_scale)
         kind: Any
         kind, (k_view, v_view) = (self.descriptor, self.tma_views) if self.hopper else (Cache, self.cache_strides)
         k, v = kind(call.k_cache, *k_view), kind(call.v_cache, *v_view)
-        arguments = buffers, options, k, v, call.block_table, call.first_slot, *self.sizes, entries_at
+        arguments = buffers, options, k, v, call.block_table, call.first_slot, *self.sizes
         for wave in waves:
             for name, programs, launcher in kernels.attend:
-                grid, items_at, ranges_at = getattr(wave, name)
-                launcher(grid * programs, 1, stream, *arguments, items_at, ranges_at)
+                grid, ranges_at = getattr(wave, name)
+                launcher(grid * programs, 1, stream, *arguments, ranges_at)
         few = merges * (merges < FEW_MERGES)
-        kernels.merge_few(few, kernels.head_blocks, stream, buffers, options, tokens, merges_at)
-        kernels.merge_many(merges - few, kernels.head_blocks, stream, buffers, options, tokens, merges_at)
+        kernels.merge_few(few, kernels.head_blocks, stream, buffers, options, records.merges, tokens)
+        kernels.merge_many(merges - few, kernels.head_blocks, stream, buffers, options, records.merges, tokens)
 
     def _schedule_on_device(self, stream: int, call: Call) -> Schedule:
         """Sizes alone bound the buffers. The hints choose grids and the room for splitting, so a wrong one is only slow."""
@@ -147,13 +143,18 @@ class Launches:
             likely = min(chains, requests * -(-(call.max_seqlen_q or tokens) // geometry.chain_tokens))
             tiles = likely * geometry.copies * min(keys, geometry.reach) // geometry.shape.tile
             gangs = geometry.gangs * min(max(tiles // (geometry.gangs * LONG_QUEUE), 1), 8)
-        entries_at = gangs + 1
-        merges_at = entries_at + tokens * len(Entry._fields)
-        items_at = merges_at + 1 + tokens * len(Merge._fields)
-        size = items_at + (chains + tails) * geometry.copies * len(Item._fields)
-        work = torch.empty(size, dtype=torch.int32, device=self.device)
+        sizes = record_sizes(gangs + 1, tokens, tokens, (chains + tails) * geometry.copies, 0)
+        work = torch.empty(sum(sizes), dtype=torch.int32, device=self.device)
+        ranges, entries, merges, items, _ = work.split_with_sizes(sizes)
         batch = call.cu_seqlens_q, call.seqused_k, requests, tokens, geometry.reach
-        room = geometry.workers, gangs, slots, tails, entries_at, items_at, merges_at
-        self.kernels.schedule(requests + 1, min(-(-tokens // (512 * requests)), 64), stream, work, *batch, *room)
-        wave = Wave(*(Launch(grid, items_at, 0) for grid in (gangs, *geometry.plain_grids(tokens, requests))))
-        return Schedule(work, (wave,), entries_at, merges_at, min(tokens, slots // 2, 4 * geometry.workers), slots)
+        room = geometry.workers, gangs, slots, tails
+        self.kernels.schedule(
+            requests + 1, min(-(-tokens // (512 * requests)), 64), stream, entries, merges, items, ranges, *batch, *room
+        )
+        wave = Wave(*(Launch(grid, 0) for grid in (gangs, *geometry.plain_grids(tokens, requests))))
+        return Schedule(
+            Records(ranges, entries, merges, items, items),
+            (wave,),
+            min(tokens, slots // 2, 4 * geometry.workers),
+            slots,
+        )

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixattn.kernels.records import MAX_CONTEXT, Entry, Item, Merge
+from prefixattn.kernels.records import MAX_CONTEXT
 from prefixattn.ops import limits
 from prefixattn.ops.batch import Batch, check_batch_tensors, check_pages, check_pool, read_batch
 from prefixattn.ops.checks import FLOATS, FP8
-from prefixattn.ops.geometry import Geometry, Launch, Schedule, Wave, make_geometry
+from prefixattn.ops.geometry import Geometry, Launch, Records, Schedule, Wave, make_geometry, record_sizes
 from prefixattn.ops.planner import Work, plan_work
 
 # An op cannot take a Python object, and integers that change would make torch.compile start again. So it takes
@@ -20,7 +20,7 @@ from prefixattn.ops.planner import Work, plan_work
 _plans: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
-ITEM_SIZE, ENTRY_SIZE, MERGE_SIZE = (len(record._fields) for record in (Item, Entry, Merge))
+RANK_EDGES = 5  # the ranges open with the plain kernel's: wide and narrow items, in each of two waves
 
 
 class Maxima(NamedTuple):
@@ -57,7 +57,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The records, and the partial states that each call allocates while it runs."""
-        return 4 * (self.schedule.work.numel() + self.schedule.slots * self.geometry.shape.slot_size)
+        return 4 * (self._buffer.numel() + self.schedule.slots * self.geometry.shape.slot_size)
 
     @torch.compiler.disable
     def update(self, cu_seqlens_q: Tensor, seqused_k: Tensor, block_table: Tensor | None) -> None:
@@ -169,49 +169,46 @@ class Plan:
     def _most_items(self, maxima: Maxima) -> int:
         return 8 * self.geometry.most_chains(*maxima) * self.geometry.copies + 32 * self.geometry.gangs
 
-    def _layout(self, tokens: int, merges: int, items: int) -> list[int]:
-        """Where the parts of the work buffer start, and its size. It opens with the plain kernel's five range edges."""
-        sizes = [5, 2 * self.geometry.gangs + 1, tokens * ENTRY_SIZE, 1 + merges * MERGE_SIZE, *[items * ITEM_SIZE] * 2]
-        return list(itertools.accumulate(sizes))
+    def _allocate(self, tokens: int, merges: int, items: int) -> Records:
+        self._sizes = record_sizes(RANK_EDGES + 2 * self.geometry.gangs + 1, tokens, merges, items, items)
+        size = sum(self._sizes)
+        self._buffer = self._zeros(size) if self.maxima else torch.empty(size, dtype=torch.int32, device=self.device)
+        return Records(*self._buffer.split_with_sizes(self._sizes))
 
-    def _schedule(self, layout: list[int], grids: list[int], merges: int, slots: int) -> Schedule:
+    def _waves(self, grids: list[int]) -> tuple[Wave, ...]:
         """`grids` has the plain kernel's wide and narrow grid for each wave."""
-        queues_at, entries_at, merges_at, queued_at, ranked_at, size = layout
         gangs = self.geometry.gangs
-        waves = tuple(
-            Wave(
-                Launch(gangs, queued_at, queues_at + wave * gangs),
-                Launch(grids[2 * wave], ranked_at, 2 * wave),
-                Launch(grids[2 * wave + 1], ranked_at, 2 * wave + 1),
-            )
-            for wave in range(len(grids) // 2)
+        return tuple(
+            Wave(Launch(gangs, RANK_EDGES + i // 2 * gangs), Launch(grids[i], i), Launch(grids[i + 1], i + 1))
+            for i in range(0, len(grids), 2)
         )
-        work = self._zeros(size) if self.maxima else torch.empty(size, dtype=torch.int32, device=self.device)
-        self._offsets = layout
-        return Schedule(work, waves, entries_at, merges_at, merges, slots)
 
     def _exact_schedule(self, work: Work) -> Schedule:
-        layout = self._layout(len(work.entries), len(work.merges), len(work.queued))
-        return self._schedule(layout, work.rank_sizes, len(work.merges), work.slots)
+        records = self._allocate(len(work.entries), len(work.merges), len(work.queued))
+        return Schedule(records, self._waves(work.rank_sizes), len(work.merges), work.slots)
 
     def _fixed_schedule(self, maxima: Maxima) -> Schedule:
-        layout = self._layout(maxima.tokens, maxima.tokens, self._most_items(maxima))
-        waves = 2 if maxima.requests > 1 and self.geometry.shape.page else 1
-        grids = list(self.geometry.plain_grids(*maxima)) * waves
-        merges = min(maxima.tokens, 4 * self.geometry.workers)
-        return self._schedule(layout, grids, merges, self.geometry.most_slots(maxima.tokens, MAX_CONTEXT))
+        geometry, tokens = self.geometry, maxima.tokens
+        waves = 2 if maxima.requests > 1 and geometry.shape.page else 1
+        return Schedule(
+            self._allocate(tokens, tokens, self._most_items(maxima)),
+            self._waves(list(geometry.plain_grids(*maxima)) * waves),
+            min(tokens, 4 * geometry.workers),
+            geometry.most_slots(tokens, MAX_CONTEXT),
+        )
 
     def _write(self, work: Work) -> None:
-        queues_at, entries_at, merges_at, queued_at, ranked_at, _ = self._offsets
-        size, target = ranked_at + work.ranked.size, self.schedule.work
+        at = Records(0, *itertools.accumulate(self._sizes[:-1]))
+        size, target = at.ranked + work.ranked.size, self._buffer
         staged, host = (target, target.numpy()) if self.device.type == "cpu" else self._staging(size)
-        host[:queues_at] = list(itertools.accumulate([0, *work.rank_sizes, 0, 0, 0, 0][:queues_at]))
-        host[queues_at], host[queues_at + 1 : entries_at] = 0, len(work.queued)
-        host[queues_at + 1 : queues_at + 1 + len(work.queue_sizes)] = work.queue_sizes.cumsum()
-        host[merges_at] = len(work.merges)
-        tables = {entries_at: work.entries, merges_at + 1: work.merges, queued_at: work.queued, ranked_at: work.ranked}
-        for at, records in tables.items():
-            host[at : at + records.size] = records.reshape(-1)
+        host[: at.entries] = len(work.queued)  # ranges that no item needs are empty
+        host[0] = host[RANK_EDGES] = 0
+        host[1 : 1 + len(work.rank_sizes)] = list(itertools.accumulate(work.rank_sizes))
+        host[RANK_EDGES + 1 :][: work.queue_sizes.size] = work.queue_sizes.cumsum()
+        host[at.merges] = len(work.merges)
+        tables = work.entries, work.merges, work.queued, work.ranked
+        for start, records in zip((at.entries, at.merges + 1, at.queued, at.ranked), tables):
+            host[start : start + records.size] = records.reshape(-1)
         if staged is not target:
             target[:size].copy_(staged, non_blocking=True)
 

@@ -49,10 +49,10 @@ def _kernel_writer(k: _Side, v: _Side) -> _Writer:
     strides = [(side.rows.stride()[:2], kernel_args.byte_strides(side.cache)) for side in (k, v)]
 
     def launch(stream: int, sides: tuple[_Side, _Side], slot_mapping: Tensor) -> None:
-        arguments = (
-            (Rows(rows, *row_strides), Cache(cache, *cache_strides), kernel_args.scale(scale, scales, cache.dtype))
-            for (rows, cache, scales, scale), (row_strides, cache_strides) in zip(sides, strides)
-        )
+        arguments: list[object] = []
+        for (rows, cache, scales, scale), (row_strides, cache_strides) in zip(sides, strides):
+            arguments += Rows(rows, *row_strides), Cache(cache, *cache_strides)
+            arguments += kernel_args.scale(scale, scales, cache.dtype)
         launcher(tokens, -(-heads // block), stream, *arguments, slot_mapping, slot_mapping.stride(0), page_size, pool)
 
     return lambda k, v, slot_mapping: kernel_args.on_device(device, launch, (k, v), slot_mapping)

@@ -1,0 +1,29 @@
+"""Block sizes of the plain kernel."""
+
+from typing import NamedTuple
+
+from prefixattn.kernels.records import ITEM_ROWS, NARROW_ROWS, Shape
+
+WARPGROUP_ROWS = 64  # from here on Triton takes wgmma on sm_90, and tcgen05 on sm_100
+
+
+class Tiling(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
+
+
+def plain_tilings(shape: Shape, q_bytes: int, cache_bytes: int, capability: int) -> tuple[Tiling, Tiling]:
+    """For wide and for narrow items. Both must add up a dot's products in the same groups, or a row's bits would move."""
+    row_bytes = shape.width * q_bytes
+    if q_bytes == 4:  # no tensor cores, so both operands of a dot pass through registers
+        rows = 32 if row_bytes <= 512 else NARROW_ROWS
+        return Tiling(rows, 8, 1), Tiling(NARROW_ROWS, 4 if row_bytes <= 256 else 8, 1)
+    # A block may have 163 KB of shared memory on sm_80, 227 KB on sm_90 to sm_110, and 99 KB on the others.
+    roomy = capability == 80 or 90 <= capability < 120
+    stages = 2 if roomy or shape.tile * shape.width * cache_bytes <= 16 << 10 else 1
+    rows = ITEM_ROWS if row_bytes <= 256 else WARPGROUP_ROWS
+    # mma.sync and wgmma are known to agree on 16-bit operands. Widening FP8 in registers makes mma.sync interleave
+    # keys between instructions, and nothing is known of tcgen05, so there both tilings take the same instruction.
+    alike = 100 <= capability < 120 or (capability == 90 and cache_bytes == 1)
+    return Tiling(rows, rows // 16, stages), Tiling(WARPGROUP_ROWS if alike else NARROW_ROWS, 4, stages)
