@@ -42,7 +42,7 @@ def choose_tile(rows: int, columns: int, element_size: int, sms: int) -> Tile:
     """The tile that leaves the busiest SM the least to load."""
 
     def loads(tile: Tile) -> int:
-        return triton.cdiv(_count_programs(tile, rows, columns), sms) * (tile.rows + tile.columns)
+        return -(-_count_programs(tile, rows, columns) // sms) * (tile.rows + tile.columns)
 
     return FLOAT32_TILE if element_size == 4 else min(TILES, key=loads)
 

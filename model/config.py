@@ -75,8 +75,8 @@ class LlamaConfig:
     def from_dict(cls, config: Mapping[str, Any]) -> "LlamaConfig":
         """Read the contents of a `config.json`, or refuse a setting that this Llama would compute wrongly."""
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if not isinstance(rope, Mapping):
-            raise ValueError(f"rope_scaling or rope_parameters must be a mapping, got {rope!r}")
+        if not isinstance(rope, Mapping) or any(isinstance(value, Mapping) for value in rope.values()):
+            raise ValueError(f"rope_scaling or rope_parameters must be one mapping for all layers, got {rope!r}")
         given = {"rope_type": rope.get("type"), **config, **rope}
         given = {name: value for name, value in given.items() if value is not None}
         for name, supported in _SUPPORTED.items():
@@ -88,7 +88,8 @@ class LlamaConfig:
             given.setdefault("num_key_value_heads", given["num_attention_heads"])
             given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
             given.setdefault("max_position_embeddings", cls.max_position_embeddings)
-            given.setdefault("original_max_position_embeddings", given["max_position_embeddings"])
+            original = "original_max_position_embeddings"  # the one setting that wins at the top level
+            given[original] = config.get(original) or given.get(original, given["max_position_embeddings"])
             given["rope_linear_factor"] = given["factor"] if given.get("rope_type") == "linear" else 1.0
             given["rope_scaling"] = _build(RopeScaling, given) if given.get("rope_type") == "llama3" else None
             return _build(cls, given)

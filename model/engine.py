@@ -30,7 +30,7 @@ OnProgress = Callable[[Progress], object] | None
 _QUOTED_TOKENS = 24  # on each side of a divergence: enough for a timestamp with a token for each digit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Score:
     """`logprobs` is float32 `[new tokens]` on the CPU. `miss` says why the hit ended."""
 
@@ -39,7 +39,7 @@ class Score:
     miss: Miss
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Result(Score):
     """`token_ids` are the new ones, an end token included. `logits` is `[new tokens, vocab]` on the CPU, if asked for.
 
@@ -150,7 +150,7 @@ class Engine:
         greedy. `end_tokens` replaces the checkpoint's. `progress` is called after every step.
         """
         started = time.perf_counter()
-        ends = self.end_tokens if end_tokens is None else frozenset(self._check_ids("end_tokens", end_tokens))
+        ends = self.end_tokens if end_tokens is None else self._check_end_tokens(end_tokens)
         job = Job(self._acquire, progress, Sampling(temperature, top_k, top_p), ends, return_logits)
         encoded = self._encode_all("prompts", prompts)
         requests = self._make_requests(encoded, tenant, _spread("max_new_tokens", max_new_tokens, len(encoded)))
@@ -238,8 +238,10 @@ class Engine:
             self.cache.clear()
             self.model.load_weights(weights)
 
-    def _check_ids(self, name: str, ids: Collection[int]) -> list[int]:
-        return self._codec.encode(name, list(ids), opens=False).tolist()
+    def _check_end_tokens(self, ids: Collection[int]) -> frozenset[int]:
+        if not isinstance(ids, Collection):
+            raise ValueError(f"end_tokens must be a list of token ids, got {ids!r}")
+        return frozenset(self._codec.encode("end_tokens", list(ids), opens=False).tolist())
 
     def _encode_all(self, name: str, prompts: Sequence[Prompt], opens: bool = True) -> list[Tokens]:
         if isinstance(prompts, str | Mapping):

@@ -28,7 +28,7 @@ class Request:
         self.prompt = self.tokens[: len(prompt)]
         self.known = len(prompt)  # how many of `tokens` are filled in
         self.computed = 0  # how many have their keys and values in the pool
-        self.random = Random(0)
+        self.random = Random(0)  # gives one draw for each new token
         self.logprobs: list[float] = []
         self.logits: list[Tensor] = []
         self.stopped = False

@@ -47,7 +47,9 @@ def capture(forward: Callable[[], Tensor], device: torch.device) -> Callable[[],
     """Record `forward` in a CUDA graph, and return what replays it."""
     graph = torch.cuda.CUDAGraph()
     # Without a stream of our own, the capture would use one on whichever device was captured on first.
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+    recording = torch.cuda.graph(graph, stream=torch.cuda.Stream(device))
+    # A capture makes random-number state that later captures write, the caller's too, so it must be a normal tensor.
+    with torch.cuda.device(device), torch.inference_mode(False), recording, torch.inference_mode():
         out = forward()
 
     def replay() -> Tensor:

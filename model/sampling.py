@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prefixattn.cache.checks import check_count
+
 # Weights are integers up to this, since a floating-point running sum on a GPU has no fixed order.
 _RESOLUTION = 2.0**40
 
@@ -20,8 +22,8 @@ class Sampling:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 (greedy) or a positive number, got {self.temperature}")
-        if self.top_k is not None and not (isinstance(self.top_k, int) and self.top_k > 0):
-            raise ValueError(f"top_k must be None or a positive integer, got {self.top_k!r}")
+        if self.top_k is not None:
+            check_count("top_k", self.top_k, 1)
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
 

@@ -227,6 +227,7 @@ def test_bad_text_is_refused(prompt, message, chat_engine):
         ({"top_k": 0}, "top_k must be"),
         ({"top_p": 0}, "top_p must be"),
         ({"seed": 1.5}, "seed must be"),
+        ({"end_tokens": 2}, "end_tokens must be a list"),
         ({"end_tokens": ["</s>"]}, "end_tokens must hold integer token ids"),
     ],
 )
