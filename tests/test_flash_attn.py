@@ -1,0 +1,273 @@
+import functools
+import inspect
+import math
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+
+from prefixattn import ops
+from prefixattn.bench.batches import Format, int32, make_inputs, own
+from prefixattn.integrations import flash_attn
+from prefixattn.integrations.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+
+FORMAT = Format(q_heads=4, kv_heads=2, dim=64)
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture
+def on_backend(backend, monkeypatch):
+    for name in "paged_attention", "write_kv":
+        monkeypatch.setattr(flash_attn, name, functools.partial(getattr(ops, name), backend=backend))
+
+
+@pytest.fixture
+def randn(device):
+    return lambda *shape: torch.randn(*shape, FORMAT.dim, dtype=FORMAT.dtype, device=device)
+
+
+def documented(q, k, v, causal=False, window_size=(-1, -1), softcap=0.0, softmax_scale=None, **per_head):
+    """One request by FlashAttention's conventions, in float64: the output, and lse as [heads, tokens]."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    logits = torch.einsum("thd,khd->htk", q.double(), k) * (softmax_scale or q.shape[2] ** -0.5)
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    ahead = torch.arange(len(k), device=q.device) - torch.arange(len(k) - len(q), len(k), device=q.device)[:, None]
+    if "alibi_slopes" in per_head:
+        logits -= per_head["alibi_slopes"].reshape(-1, q.shape[1])[0, :, None, None] * ahead.abs()
+    left, right = (math.inf if side < 0 else side for side in window_size)
+    logits.masked_fill_((ahead < -left) | (ahead > (0 if causal else right)), -math.inf)
+    lse = logits.logsumexp(2)
+    if "s_aux" in per_head:
+        lse = torch.logaddexp(lse, per_head["s_aux"].double()[:, None])
+    return torch.einsum("htk,khd->thd", (logits - lse[..., None]).exp(), v), lse
+
+
+def assert_documented(out, lse, requests, **options):
+    """Weights and outputs are each rounded once; lse is float32, over sums of some hundred terms."""
+    outs, lses = zip(*(documented(*request, **options) for request in requests))
+    expected = torch.cat(outs)
+    assert (out - expected).norm() < torch.finfo(out.dtype).eps * expected.norm()
+    assert lse.is_contiguous() and lse.dtype == torch.float32
+    assert (lse - torch.cat(lses, 1)).abs().max() < 128 * torch.finfo(torch.float32).eps
+
+
+def requests_of(inputs):
+    dense = inputs.repaged(None)
+    return [
+        (q, k[:keys], v[:keys])
+        for q, k, v, keys in zip(inputs.q.split(inputs.fresh), dense.k_cache, dense.v_cache, inputs.keys)
+    ]
+
+
+def varlen(inputs, **options):
+    q, k, v, cu_seqlens_q, seqused_k, table = inputs.args
+    arguments = {"seqused_k": seqused_k, "block_table": table, **options}
+    return flash_attn_varlen_func(q, k, v, max(inputs.fresh), cu_seqlens_q, max(inputs.keys), **arguments)
+
+
+@pytest.fixture
+def inputs(device):
+    return make_inputs([own(140, 5), own(0, 19), own(33, 1)], FORMAT, device)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "softmax_scale": 0.2, "softcap": 2.0},
+        {"causal": True, "window_size": [7, 3]},
+        {"window_size": (0, 0)},
+        {"window_size": (-1, 0), "s_aux": torch.tensor([0.0, 1, 4, -2], dtype=torch.bfloat16)},
+        {"alibi_slopes": torch.tensor([0.5, 0.25, 0.1, 0.01])},
+        {"causal": True, "alibi_slopes": torch.tensor([0.5, 0.25, 0.1, 0.01]).expand(3, 4)},
+    ],
+    ids=lambda options: "-".join(options) or "defaults",
+)
+def test_varlen_keeps_flash_attentions_conventions(inputs, options, device):
+    options = {name: x.to(device) if name == "s_aux" else x for name, x in options.items()}
+    if (slopes := options.get("alibi_slopes")) is not None:
+        options["alibi_slopes"] = slopes.reshape(-1, 4)[0].to(device).expand(slopes.shape)
+    assert_documented(*varlen(inputs, return_softmax_lse=True, **options), requests_of(inputs), **options)
+
+
+def test_varlen_fills_out_and_no_hint_moves_a_bit(inputs):
+    out = torch.empty_like(inputs.q)
+    hints = {"num_splits": 7, "fa_version": 3, "deterministic": True, "scheduler_metadata": torch.zeros(4)}
+    assert varlen(inputs, causal=True, out=out, **hints) is out
+    assert torch.equal(out, inputs.attend())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_keys_give_the_bits_of_paged_ones_whatever_their_neighbours_hold(inputs, causal, device, monkeypatch):
+    monkeypatch.setattr(flash_attn, "paged_attention", functools.partial(ops.paged_attention, backend="triton"))
+    _, k, v = map(torch.cat, zip(*requests_of(inputs)))
+    starts = int32(accumulate(inputs.keys, initial=0), device)
+    k[starts[2] :] = v[starts[2] :] = math.nan
+    packed = flash_attn_varlen_func(inputs.q, k, v, 19, inputs.cu_seqlens_q, 145, starts, causal=causal)
+    assert torch.equal(packed[:-1], varlen(inputs, causal=causal)[:-1])
+
+
+def test_descales_apply_per_head_to_fp8_and_must_be_one_otherwise(inputs, device):
+    fp8 = make_inputs([own(20, 3), own(0, 2)], FORMAT._replace(fp8=True), device)
+    k_descale, v_descale = torch.tensor([0.5, 2.0], device=device), torch.tensor(3.0, device=device)
+    result = varlen(fp8, k_descale=k_descale.expand(2, 2), v_descale=v_descale.expand(2, 2), return_softmax_lse=True)
+    assert_documented(*result, [(q, k.float() * k_descale[:, None], v.float() * 3) for q, k, v in requests_of(fp8)])
+    with pytest.raises(NotImplementedError, match="v_descale cannot differ between requests"):
+        varlen(fp8, v_descale=torch.rand(2, 2, device=device))
+    ones = torch.ones(3, 2, device=device)
+    assert torch.equal(varlen(inputs, q_descale=ones, k_descale=ones, v_descale=ones), varlen(inputs))
+    with pytest.raises(ValueError, match="k_descale applies to"):
+        varlen(inputs, k_descale=torch.full((3, 2), 2.0))
+
+
+@pytest.mark.parametrize(
+    ("function", "honoured", "hints"),
+    [
+        (
+            flash_attn_varlen_func,
+            "cu_seqlens_k seqused_k softmax_scale causal window_size softcap alibi_slopes block_table out s_aux",
+            "deterministic scheduler_metadata num_splits fa_version",
+        ),
+        (
+            flash_attn_with_kvcache,
+            "k v cache_seqlens cache_batch_idx cache_leftpad page_table cu_seqlens_q cu_seqlens_k_new softmax_scale "
+            "causal window_size softcap",
+            "max_seqlen_q rotary_interleaved scheduler_metadata num_splits pack_gqa sm_margin",
+        ),
+    ],
+    ids=["varlen", "kvcache"],
+)
+def test_every_other_argument_is_refused_by_name(function, honoured, hints):
+    parameters = inspect.signature(function).parameters
+    required = [None for parameter in parameters.values() if parameter.default is parameter.empty]
+    accepted = f"{honoured} {hints} q_descale k_descale v_descale return_softmax_lse".split()
+    refused = [name for name in list(parameters)[len(required) :] if name not in accepted]
+    assert refused
+    for name in refused:
+        with pytest.raises(NotImplementedError, match=f"honour {name}:"):
+            function(*required, **{name: 2})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window_size": (4, 4)}, "window_size"),
+        ({"window_size": (4, -1)}, "window_size"),
+        ({"alibi_slopes": torch.ones(3, 4)}, "alibi_slopes cannot differ"),
+        ({"seqused_k": None}, "pass seqused_k or cu_seqlens_k"),
+        ({"cu_seqlens_k": int32([0, 1, 2, 3])}, "block_table goes with seqused_k"),
+        ({"cu_seqlens_k": int32([0, 1, 2, 3]), "block_table": None}, r"k must have shape \[keys"),
+    ],
+)
+def test_varlen_refuses_what_it_cannot_express(inputs, options, message):
+    with pytest.raises((NotImplementedError, ValueError), match=message):
+        varlen(inputs, **options)
+
+
+@pytest.mark.parametrize("cache_seqlens", [None, 9])
+def test_a_dense_cache_is_read_whole_or_to_one_length(randn, cache_seqlens):
+    q, k, v = randn(2, 3, 4), randn(2, 20, 2), randn(2, 20, 2)
+    out, lse = flash_attn_with_kvcache(q, k, v, cache_seqlens=cache_seqlens, return_softmax_lse=True)
+    assert (out.shape, lse.shape, lse.is_contiguous()) == (q.shape, (2, 4, 3), True)
+    assert_documented(out.flatten(0, 1), torch.cat(list(lse), 1), zip(q, k[:, :cache_seqlens], v[:, :cache_seqlens]))
+    assert torch.equal(flash_attn_with_kvcache(q, k, v, cache_seqlens=cache_seqlens), out)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("leftpad", [None, [3, 0, 17]], ids=["", "leftpad"])
+@pytest.mark.parametrize("picks", [None, [4, 0, 2]], ids=["", "batch_idx"])
+@pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
+def test_appending_writes_its_own_slots_and_attends_to_them(randn, device, paged, picks, leftpad, packed):
+    rows, cached, fresh, new = 5 if picks else 3, [15, 0, 28], [2, 2, 2], [4, 4, 4]
+    if packed:
+        fresh, new = [3, 1, 2], [3, 2, 0]
+    q, k, v = randn(sum(fresh), 4), randn(sum(new) + packed, 2), randn(sum(new) + packed, 2)
+    expected = [randn(rows, 32, 2) for _ in "kv"]
+    order = torch.randperm(rows * 4, device=device)
+    stored = (lambda x: x.view(-1, 8, 2, 64)[order]) if paged else torch.clone
+    caches, requests = [stored(x) for x in expected], []
+    for r, row in enumerate(picks or range(3)):
+        for cache, appended in zip(expected, (k, v)):
+            cache[row, cached[r] : cached[r] + new[r]] = appended[: sum(new)].split(new)[r]
+        visible = slice(leftpad[r] if leftpad else 0, cached[r] + new[r])
+        requests.append((q.split(fresh)[r], *(cache[row, visible] for cache in expected)))
+
+    lists = {"cache_seqlens": cached, "cache_batch_idx": picks, "cache_leftpad": leftpad}
+    if packed:
+        lists |= {"cu_seqlens_q": accumulate(fresh, initial=0), "cu_seqlens_k_new": accumulate(new, initial=0)}
+    else:
+        q, k, v = (x.unflatten(0, (3, -1)) for x in (q, k, v))
+    arguments = {name: int32(values, device) for name, values in lists.items() if values}
+    table = order.argsort().int().view(rows, 4) if paged else None
+    options = {"causal": True, "window_size": (12, 0)}
+    out, lse = flash_attn_with_kvcache(
+        q, *caches, k, v, page_table=table, return_softmax_lse=True, **arguments, **options
+    )
+    assert all(torch.equal(cache, stored(x)) for cache, x in zip(caches, expected))
+    assert_documented(out.flatten(0, -3), lse if packed else torch.cat(list(lse), 1), requests, **options)
+
+
+def test_appending_to_an_fp8_cache_quantizes_by_the_descales(randn, device):
+    k_cache, v_cache = (torch.zeros(1, 4, 2, 64, device=device).to(FP8) for _ in "kv")
+    v, descale = torch.full_like(randn(1, 1, 2), 1024), torch.full((1, 2), 4.0, device=device)
+    out = flash_attn_with_kvcache(randn(1, 1, 4), k_cache, v_cache, v, v, cache_seqlens=0, v_descale=descale)
+    assert (v_cache[0, 0].float() == 256).all() and (out == 1024).all()
+
+
+@pytest.mark.usefixtures("on_backend")
+def test_appending_in_steps_gives_the_bits_of_one_call(randn):
+    q, k, v = randn(1, 140, 4), randn(1, 140, 2), randn(1, 140, 2)
+
+    def in_steps(*edges):
+        caches = [torch.full_like(randn(1, 150, 2), math.nan) for _ in "kv"]
+        steps = [(q[:, a:b], *caches, k[:, a:b], v[:, a:b], None, None, None, a) for a, b in pairwise(edges)]
+        return torch.cat([flash_attn_with_kvcache(*step, causal=True) for step in steps], 1)
+
+    assert torch.equal(in_steps(0, 127, 139, 140), in_steps(0, 140))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"v": None}, "k and v go together"),
+        ({"cache_seqlens": None}, "needs cache_seqlens"),
+        ({"cache_seqlens": int32([3, 15])}, "cache_seqlens must leave room for k"),
+        ({"cache_seqlens": -1}, "cache_seqlens must lie within"),
+        ({"cache_seqlens": torch.tensor([3, 3])}, "cache_seqlens must have dtype"),
+        ({"cache_leftpad": int32([0, 10])}, "cache_leftpad must lie between"),
+        ({"cache_batch_idx": int32([0, -1])}, "cache_batch_idx must pick"),
+        ({"page_table": int32([[0, 1], [4, 3]])}, "page 4"),
+        ({"page_table": int32([[0, 1], [2, -1]])}, "page -1"),
+        ({"page_table": None, "cache_seqlens": 2}, "one page per request"),
+        ({"softmax_scale": -1.0}, "softmax_scale"),
+        ({"q": torch.zeros(2, 2, 3, 8)}, "heads of q"),
+        ({"q": torch.zeros(2, 12, 2, 8)}, "needs 12 or more"),
+        ({"q": torch.zeros(2, 2, 2, 8, requires_grad=True)}, "no backward pass"),
+        ({"q": torch.zeros(4, 2, 8), "cu_seqlens_q": int32([0, 2, 5])}, "cu_seqlens_q must never decrease, and end"),
+        ({"v": torch.ones(2, 2, 2, 8).half()}, "v must have dtype"),
+        ({"k": torch.ones(1, 4, 2, 8), "v": torch.ones(1, 4, 2, 8)}, "k must have shape"),
+    ],
+)
+def test_a_refused_call_appends_nothing(change, message):
+    cache, ones = torch.zeros(2, 4, 8, 2, 8), torch.ones(2, 2, 2, 8)
+    good = {"q": ones, "k": ones, "v": ones, "cache_seqlens": 9, "page_table": int32([[0, 1], [2, 3]]), "causal": True}
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        flash_attn_with_kvcache(k_cache=cache[0], v_cache=cache[1], **good | change)
+    assert not cache.any()
+
+
+def test_a_token_with_no_room_goes_nowhere_when_the_host_cannot_check():
+    starts, cached = int32([0, 3, 5]), int32([6, -1])
+    assert flash_attn._slot_mapping(starts, 6, cached, None, 8).tolist() == [6, 7, -1, -1, 8, -1]
+    assert flash_attn._slot_mapping(starts, 6, cached, int32([[3, 1], [0, 2]]), 4).tolist() == [6, 7, -1, -1, 0, -1]
+
+
+def test_neither_call_reads_a_value_off_the_device():
+    """A meta tensor has no values, so whatever would wait for a GPU raises."""
+    with torch.device("meta"):
+        q, cache, descale = torch.empty(6, 2, 8), torch.empty(4, 8, 2, 8), torch.empty(3, 2)
+        starts, each, table = (torch.empty(shape, dtype=torch.int32) for shape in (4, 3, (5, 2)))
+    assert flash_attn_varlen_func(q, q, q, 2, starts, 2, starts, k_descale=descale).shape == q.shape
+    lengths = {"cache_seqlens": each, "cache_batch_idx": each, "cache_leftpad": each, "page_table": table}
+    out = flash_attn_with_kvcache(q, cache, cache, q, q, cu_seqlens_q=starts, cu_seqlens_k_new=starts, **lengths)
+    assert out.shape == q.shape

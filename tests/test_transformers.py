@@ -1,0 +1,254 @@
+import copy
+import functools
+import subprocess
+import sys
+from itertools import pairwise
+from unittest import mock
+
+import compile_report
+import pytest
+import torch
+import transformers
+from tiny_llama import SMOL_LM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache, masking_utils
+
+from prefixattn import ops
+from prefixattn.integrations import transformers as adapter
+
+adapter.register()
+
+WINDOW = 6
+SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
+# Large weights make attention sharp, so that one wrong key shows.
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2}
+FAMILIES = {
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {},
+    "qwen3": {"sliding_window": WINDOW, "use_sliding_window": True, "max_window_layers": 1},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+CACHES = {
+    "dynamic": lambda model: DynamicCache(config=model.config),
+    "keeps_all": lambda model: DynamicCache(),
+    "static": lambda model: StaticCache(config=model.config, max_cache_len=300),
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def make_model(family, device="cpu", kind=AutoModelForCausalLM, dtype=torch.float32, **settings):
+    config = AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | settings)
+    return kind.from_config(config, attn_implementation="prefixattn", dtype=dtype).to(device).eval()
+
+
+def eager(model):
+    twin = copy.deepcopy(model)
+    twin.set_attn_implementation("eager")
+    return twin
+
+
+def batch(length, *spans, device="cpu"):
+    """Random tokens, real within each request's span."""
+    columns = torch.arange(length)
+    mask = torch.stack([(columns >= start) & (columns < end) for start, end in spans]).long()
+    return {"input_ids": torch.randint(3, 64, mask.shape).to(device), "attention_mask": mask.to(device)}
+
+
+def assert_close(actual, expected, layers=2):
+    """A layer has about ten float32 sums of up to a thousand terms, whose roundings add in quadrature."""
+    assert (actual - expected).norm() < torch.finfo(torch.float32).eps * (1e4 * layers) ** 0.5 * expected.norm()
+
+
+def assert_generates_like(model, twin, inputs, layers=2, **options):
+    options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None, "disable_compile": True, **options}
+    ours, theirs = (
+        m.generate(**inputs, output_logits=True, return_dict_in_generate=True, **options) for m in (model, twin)
+    )
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits), layers)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_real_tokens_match_eager_however_they_are_padded(family, device):
+    model, inputs = make_model(family, device), batch(20, (0, 20), (7, 20), (0, 11), (3, 4), (0, 0), device=device)
+    real, logits = inputs["attention_mask"].bool(), model(**inputs).logits
+    assert_close(logits[real], eager(model)(**inputs).logits[real])
+    assert logits.isfinite().all()
+    assert_close(model(inputs["input_ids"], use_cache=False).logits, eager(model)(inputs["input_ids"]).logits)
+
+
+@pytest.mark.parametrize("spans", [[(0, 4)], [(0, 9), (7, 9)]], ids=["alone", "padded"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generate_matches_eager_past_the_window(family, cache, spans, device):
+    model, inputs = make_model(family, device), batch(spans[0][1], *spans, device=device)
+    assert_generates_like(model, eager(model), inputs, cache_implementation=cache)
+
+
+def test_beam_search_matches_eager(device):
+    model = make_model("gemma2", device)
+    assert_generates_like(model, eager(model), batch(9, (0, 9), (4, 9), device=device), num_beams=2)
+
+
+def in_steps(forward, inputs, cache, edges):
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    return torch.cat([forward(ids[:, a:b], mask[:, :b], cache, a, b) for a, b in pairwise(edges)], 1)
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
+def test_a_reused_cache_matches_eager_in_one_pass(family, cache, device):
+    model, inputs = make_model(family, device), batch(24, (0, 24), (5, 24), (0, 13), device=device)
+
+    def forward(ids, mask, cache, *_):
+        return model(ids, attention_mask=mask, cache=cache).logits
+
+    logits, real = in_steps(forward, inputs, CACHES[cache](model), (0, 3, 4, 12, 15, 16, 24)), inputs["attention_mask"]
+    assert_close(logits[real.bool()], eager(model)(**inputs).logits[real.bool()])
+
+
+def test_smollm2_generates_what_eager_does(device):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL_LM, padding_side="left")
+    model, twin = (
+        AutoModelForCausalLM.from_pretrained(SMOL_LM, attn_implementation=name, dtype=torch.float32).to(device)
+        for name in ("prefixattn", "eager")
+    )
+    inputs = tokenizer(["The capital of France is", "One, two,"], padding=True, return_tensors="pt").to(device)
+    assert_generates_like(model, twin, inputs, model.config.num_hidden_layers, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_attention_keeps_its_bits_past_the_window_and_beside_padding(cache, backend, device, monkeypatch):
+    """The host's matmuls promise nothing, so queries, keys and values are fixed, and go through its cache and mask."""
+    monkeypatch.setattr(adapter, "paged_attention", functools.partial(ops.paged_attention, backend=backend))
+    model = make_model("mistral", device, sliding_window=70, num_hidden_layers=1)
+    attend = transformers.AttentionInterface()["prefixattn"]
+    qkv = torch.randn(1, 4, 150, 64, dtype=torch.bfloat16, device=device)
+
+    def run(padding, *edges):
+        padded = torch.nn.functional.pad(qkv, (0, 0, padding, 0), value=torch.nan)
+
+        def forward(ids, mask, cache, start, end):
+            q, k, v = padded[:, :, start:end].split([2, 1, 1], 1)
+            mask = masking_utils.create_sliding_window_causal_mask(model.config, q[:, 0], mask, cache)
+            return attend(None, q, *cache.update(k, v, 0), mask)[0]
+
+        inputs = batch(150 + padding, (padding, 150 + padding), device=device)
+        return in_steps(forward, inputs, CACHES[cache](model), (0, *edges, 150 + padding))[:, padding:]
+
+    miss = run(0)
+    assert torch.equal(run(0, 131, 149), miss)
+    assert torch.equal(run(21, 140), miss)
+
+
+def test_bidirectional_and_cross_attention_match_eager(device):
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.2}
+    model = make_model("bart", device, AutoModel, encoder_ffn_dim=32, decoder_ffn_dim=32, **sizes)
+    inputs = batch(9, (0, 9), (0, 4), (2, 7), device=device)
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :5]
+    assert_close(model(**inputs).last_hidden_state, eager(model)(**inputs).last_hidden_state)
+
+
+def test_a_layer_with_no_mask_matches_eager(device):
+    model = make_model("clip_vision_model", device, AutoModel, image_size=8, patch_size=2)
+    pixels = torch.randn(2, 3, 8, 8, device=device)
+    assert_close(model(pixels).last_hidden_state, eager(model)(pixels).last_hidden_state)
+
+
+def test_a_static_cache_decodes_in_one_compiled_graph(device):
+    model, graphs = make_model("qwen2", device, num_hidden_layers=1), []
+    config = transformers.CompileConfig(fullgraph=True, mode=None, backend=lambda g, _: graphs.append(g) or g.forward)
+    config._compile_all_devices = True
+    options = {"cache_implementation": "static", "compile_config": config, "disable_compile": False}
+    with mock.patch.object(twin := eager(model), "_valid_auto_compile_criteria", return_value=False):
+        assert_generates_like(model, twin, batch(5, (0, 5), (2, 5), device=device), **options)
+    assert len(graphs) == 1
+
+
+def test_without_padding_nothing_is_read_off_the_device():
+    """A meta tensor has no values, so whatever would wait for a GPU raises."""
+    model = make_model("qwen3", "meta")
+    assert model(torch.zeros(2, 9, dtype=torch.long, device="meta")).logits.shape == (2, 9, 64)
+
+
+def compilations_while_generating():
+    model, counts = make_model("mistral", dtype=torch.bfloat16, num_hidden_layers=1, sliding_window=20), []
+    kernels = functools.partial(ops.paged_attention, backend="triton")
+    with compile_report.target(80) as reports, mock.patch.object(adapter, "paged_attention", kernels):
+        for inputs, new_tokens in (batch(3, (0, 3)), 1), (batch(1, (0, 1)), 34), (batch(17, (0, 17), (5, 17)), 8):
+            model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, eos_token_id=None)
+            counts.append(len(reports))
+    return counts
+
+
+def test_a_growing_cache_compiles_nothing_new():
+    first, *later = compile_report.in_fresh_process(compilations_while_generating)
+    assert first > 0
+    assert later == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"attention_mask": torch.tensor([[1, 1, 0, 1]])}, "padding between real tokens"),
+        ({"attention_mask": torch.ones(1, 3)}, "shorter than the cached plus the fresh"),
+        ({"attention_mask": torch.zeros(1, 1, 4, 4)}, "custom attention_mask"),
+        ({"attention_mask": torch.ones(1, 4, 4)}, r"not \[batch, tokens\]"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}, "packed sequences"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q"),
+        ({"position_bias": torch.zeros(1, 4, 4, 4)}, "position_bias"),
+        ({"output_attentions": True}, "output_attentions"),
+        ({"is_causal": False}, "two-sided window"),
+    ],
+)
+def test_what_cannot_be_expressed_is_refused(arguments, message):
+    with pytest.raises(NotImplementedError, match=message):
+        make_model("mistral", sliding_window=2)(torch.ones(1, 4, dtype=torch.long), **arguments)
+
+
+def test_an_overlay_or_a_chunk_is_refused_if_it_changes_the_mask():
+    config = make_model("mistral", attention_chunk_size=4).config
+
+    def make(kind, tokens, **overlay):
+        return getattr(masking_utils, f"create_{kind}_mask")(config, torch.empty(1, tokens, 0), None, None, **overlay)
+
+    assert make("chunked_causal", 4).seqused_k == 4
+    assert make("causal", 3, block_sequence_ids=torch.tensor([[-1, -1, -1]])).seqused_k == 3
+    for kind, overlay in [
+        ("chunked_causal", {}),
+        ("causal", {"block_sequence_ids": torch.tensor([[-1, 0, 0, -1, -1]])}),
+        ("causal", {"or_mask_function": lambda b, h, q, k: k == 1}),
+        ("causal", {"and_mask_function": masking_utils.sliding_window_overlay(2)}),
+        ("sliding_window_causal", {"and_mask_function": lambda b, h, q, k: k != 1}),
+    ]:
+        with pytest.raises(NotImplementedError, match="cannot express this mask"):
+            make(kind, 5, **overlay)
+
+
+def test_a_cache_that_drops_visible_keys_is_refused():
+    model, ids = make_model("qwen2"), torch.ones(1, 8, dtype=torch.long)
+    cache = DynamicCache(config=make_model("mistral").config)
+    model(ids, cache=cache)
+    with pytest.raises(NotImplementedError, match="dropped keys"):
+        model(ids, cache=cache)
+    assert cache.get_seq_length() == 8
+
+
+def test_training_is_refused_with_the_way_out():
+    model, ids = make_model("qwen2", attention_dropout=0.1), torch.ones(1, 4, dtype=torch.long)
+    with torch.enable_grad(), pytest.raises(RuntimeError, match=r"no backward pass: use torch.no_grad\(\)"):
+        model(ids)
+    with pytest.raises(NotImplementedError, match=r"dropout=0.1 \(model.eval"):
+        model.train()(ids)
+
+
+def test_importing_an_adapter_imports_no_host():
+    imports = "import sys; from prefixattn.integrations import flash_attn, transformers, vllm"
+    subprocess.run(
+        [sys.executable, "-c", f"{imports}; assert not {{'transformers', 'vllm'}} & set(sys.modules)"], check=True
+    )
