@@ -1,0 +1,243 @@
+"""The back end inside vLLM's own attention layer, with its config, metadata and cache layouts."""
+
+import ast
+import functools
+import inspect
+import pickle
+import subprocess
+import sys
+from importlib.resources import files
+
+import pytest
+import torch
+from tiny_llama import SMOL_LM
+
+from prefixattn import ops, reference
+from prefixattn.bench.batches import Format, make_inputs, own
+from prefixattn.integrations import flash_attn
+from prefixattn.integrations.vllm import register
+
+pytestmark = pytest.mark.vllm
+FORMAT = Format(q_heads=4, kv_heads=2, dim=64)
+REQUESTS = [own(140, 5), own(0, 19), own(33, 1)]
+PADDING = 3
+
+
+@pytest.fixture(scope="module")
+def config(device):
+    from vllm.config import DeviceConfig, ModelConfig, VllmConfig
+
+    config = VllmConfig(device_config=DeviceConfig(device.type))
+    config.model_config = ModelConfig(SMOL_LM, skip_tokenizer_init=True)
+    return config
+
+
+@pytest.fixture
+def make_layer(config, device):
+    from vllm.config import CacheConfig, set_current_vllm_config
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    def make(cache_dtype="auto", **options):
+        options = {"prefix": "layers.0", "cache_config": CacheConfig(cache_dtype=cache_dtype), **options}
+        config.compilation_config.static_forward_context.pop(options["prefix"], None)
+        with set_current_vllm_config(config), set_default_torch_dtype(FORMAT.dtype), device:
+            return Attention(4, 64, 0.2, num_kv_heads=2, attn_backend=register().get_class(), **options)
+
+    return make
+
+
+def bind_cache(layer, inputs, layout="LBHNC"):
+    """The keys and values of `inputs` in one of vLLM's layouts, beside another layer's."""
+    from vllm.v1.kv_cache_interface import KVCacheLayout
+
+    pages = torch.cat([x.view(layer.kv_cache_torch_dtype) for x in (inputs.k_cache, inputs.v_cache)], 3).transpose(1, 2)
+    order = KVCacheLayout[layout].stride_order
+    layers = torch.empty_permuted((2, *pages.shape), order, dtype=pages.dtype, device=pages.device)
+    layer.kv_cache = layers[1].copy_(pages)
+
+
+def fresh_slots(inputs):
+    spans = zip(inputs.block_table.tolist(), inputs.keys, inputs.fresh)
+    slots = [row[p // 16] * 16 + p % 16 for row, keys, fresh in spans for p in range(keys - fresh, keys)]
+    return torch.tensor(slots, dtype=torch.int64, device=inputs.q.device)
+
+
+def step(config, layer, inputs, k, v, causal=True):
+    """One forward pass, padded as for a CUDA graph: an idle request, and rows that belong to none."""
+    from vllm.forward_context import set_forward_context
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    pad, slots = torch.nn.functional.pad, fresh_slots(inputs)
+    starts = torch.cat([inputs.cu_seqlens_q, inputs.cu_seqlens_q[-1:]])
+    common = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts.cpu(),
+        seq_lens=pad(inputs.seqused_k, (0, 1)),
+        num_reqs=len(starts) - 1,
+        num_actual_tokens=len(slots) + 1,
+        max_query_len=max(inputs.fresh),
+        max_seq_len=max(inputs.keys),
+        block_table_tensor=pad(inputs.block_table, (0, 2, 0, 1)),
+        slot_mapping=pad(slots, (0, 1), value=-1),
+        seq_lens_cpu_upper_bound=pad(inputs.seqused_k, (0, 1)).cpu(),
+        causal=causal,
+    )
+    metadata = layer.attn_backend.get_builder_cls()(None, [layer.layer_name], config, slots.device).build(0, common)
+    qkv = pad(torch.cat([x.flatten(1) for x in (inputs.q, k, v)], 1), (0, 0, 0, PADDING), value=torch.nan)
+    with set_forward_context(
+        {layer.layer_name: metadata}, config, slot_mapping={layer.layer_name: common.slot_mapping}
+    ):
+        return layer(*qkv.split([256, 128, 128], 1)).view(-1, 4, 64)[:-PADDING]
+
+
+def fresh_rows(inputs):
+    return torch.randn(2, len(inputs.q), 2, 64, dtype=FORMAT.dtype, device=inputs.q.device)
+
+
+def assert_matches_reference(config, layer, inputs, scales=None, **options):
+    k, v = fresh_rows(inputs)
+    out = step(config, layer, inputs, k, v, causal=options.get("causal", True))
+    reference.write_kv(k, v, inputs.k_cache, inputs.v_cache, fresh_slots(inputs), **scales or {})
+    expected = inputs.expected(softmax_scale=0.2, **options, **scales or {})
+    assert (out - expected).norm() < torch.finfo(out.dtype).eps * expected.norm()
+
+
+@pytest.fixture
+def inputs(device):
+    return make_inputs(REQUESTS, FORMAT, device)
+
+
+@pytest.mark.parametrize("layout", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
+def test_every_cache_layout_is_written_and_read_in_place(config, make_layer, inputs, layout):
+    bind_cache(layer := make_layer(), inputs, layout)
+    assert_matches_reference(config, layer, inputs)
+    assert torch.equal(layer.kv_cache.transpose(1, 2), torch.cat([inputs.k_cache, inputs.v_cache], 3))
+
+
+def test_a_layers_options_reach_the_op(config, make_layer, inputs, device):
+    slopes, sinks = [0.5, 0.25, 0.1, 0.01], torch.nn.Parameter(torch.zeros_like(inputs.q[0, :, 0]), requires_grad=False)
+    layer = make_layer(per_layer_sliding_window=9, logits_soft_cap=2.0, alibi_slopes=slopes, sinks=sinks)
+    sinks.normal_()  # weights are loaded after the layer is built
+    bind_cache(layer, inputs)
+    per_head = {"sinks": sinks.float(), "alibi_slopes": torch.tensor(slopes, device=device)}
+    assert_matches_reference(config, layer, inputs, window=9, softcap=2.0, **per_head)
+
+
+def test_a_batch_may_be_non_causal_as_a_whole_only(config, make_layer, inputs):
+    bind_cache(layer := make_layer(logits_soft_cap=0), inputs)
+    assert_matches_reference(config, layer, inputs, causal=False)
+    with pytest.raises(NotImplementedError, match="one value of causal"):
+        step(config, layer, inputs, *fresh_rows(inputs), causal=torch.tensor([True, False, True, True]))
+
+
+@pytest.mark.parametrize("k_scale", [0.5, [0.5], [0.5, 0.125]], ids=["tensor", "one", "per_head"])
+def test_an_fp8_cache_uses_the_layers_scales(config, make_layer, k_scale, device):
+    inputs = make_inputs(REQUESTS, FORMAT._replace(fp8=True), device)
+    bind_cache(layer := make_layer("fp8"), inputs)
+    layer._k_scale, layer._v_scale = torch.tensor(k_scale, device=device), torch.tensor(4.0, device=device)
+    assert_matches_reference(config, layer, inputs, {"k_scale": layer._k_scale, "v_scale": layer._v_scale})
+
+
+def test_a_layer_that_shares_a_cache_does_not_write_it(config, make_layer, inputs):
+    bind_cache(owner := make_layer(), inputs)
+    borrower = make_layer(prefix="layers.1", kv_sharing_target_layer_name="layers.0")
+    borrower.kv_cache = owner.kv_cache
+    assert torch.equal(*(step(config, layer, inputs, *fresh_rows(inputs)) for layer in (owner, borrower)))
+
+
+def test_a_hit_alone_has_the_bits_of_a_miss_in_a_batch(config, make_layer, backend, device, monkeypatch):
+    for name in "paged_attention", "write_kv":
+        op = functools.partial(getattr(ops, name), backend=backend)
+        monkeypatch.setattr(f"prefixattn.integrations.vllm_backend.{name}", op)
+    inputs = make_inputs([own(20, 1), own(0, 140)], FORMAT, device)
+    bind_cache(layer := make_layer(), inputs)
+    k, v = fresh_rows(inputs)
+    miss = step(config, layer, inputs, k, v)
+    for cached in 128, 139:
+        hit, rows = inputs.part(1, cached, 140)
+        assert torch.equal(step(config, layer, hit, k[rows], v[rows]), miss[rows])
+
+
+def test_the_memory_profile_sees_zeros_and_the_workspace(config, make_layer, inputs):
+    from vllm.forward_context import set_forward_context
+
+    layer, activities = make_layer(), [torch.profiler.ProfilerActivity.CPU]
+    with set_forward_context(None, config), torch.profiler.profile(activities=activities, profile_memory=True) as run:
+        out = layer(inputs.q, *fresh_rows(inputs))
+    assert not out.any()
+    assert max(e.cpu_memory_usage + e.device_memory_usage for e in run.events()) >= ops.limits.WORKSPACE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({}, None),
+        ({"kv_cache_dtype": "fp8", "use_per_head_quant_scales": True, "use_non_causal": True}, None),
+        ({"head_size": 72, "dtype": torch.float32, "block_size": 544, "sm": 80}, None),
+        ({"head_size": 512}, "head_size"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "float16"}, "model of that dtype"),
+        ({"kv_cache_dtype": "fp8", "sm": 80}, "sm_89"),
+        ({"sm": 75}, "compute capability"),
+        ({"use_mla": True}, "MLA"),
+        ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_dcp": True}, "DCP"),
+        ({"attn_type": "encoder_only"}, "attention type"),
+    ],
+)
+def test_vllm_accepts_it_as_batch_invariant_and_refuses_what_it_lacks(change, reason):
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    wanted = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": 16, **change}
+    capability = DeviceCapability(*divmod(wanted.pop("sm", 90), 10))
+    selection = AttentionSelectorConfig(**wanted, has_sink=True, has_sliding_window=True, use_batch_invariant=True)
+    reasons = register().get_class().validate_configuration(device_capability=capability, **selection._asdict())
+    assert [reason in found for found in reasons] == ([True] if reason else [])
+
+
+@pytest.mark.parametrize(("section", "name"), [("model_config", "max_model_len"), ("scheduler_config", "max_num_seqs")])
+def test_a_config_past_the_limits_is_refused_at_start(config, section, name, device, monkeypatch):
+    monkeypatch.setattr(getattr(config, section), name, 1 << 21)
+    with pytest.raises(ValueError, match=name):
+        register().get_class().get_builder_cls()(None, [], config, device)
+
+
+def test_a_layer_that_it_cannot_serve_is_refused(make_layer, inputs):
+    with pytest.raises(NotImplementedError, match="attn_type=encoder_only"):
+        make_layer(attn_type="encoder_only")
+    with pytest.raises(NotImplementedError, match="output_scale"):
+        make_layer().impl.forward(None, inputs.q, None, None, None, None, inputs.q, output_scale=torch.ones(1))
+
+
+def in_new_process(code, *args):
+    return subprocess.check_output([sys.executable, "-c", code, *args], text=True).splitlines()[-1]
+
+
+def test_installing_is_enough_for_vllm_to_know_the_name():
+    code = """
+from vllm.config import AttentionConfig
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+print(AttentionConfig(backend="prefixattn").backend.get_class().get_name())
+"""
+    assert in_new_process(code) == "PREFIXATTN"
+
+
+def test_a_spawned_engine_can_unpickle_the_choice_before_it_loads_plugins():
+    from vllm.config import AttentionConfig
+
+    code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).backend.name)"
+    assert in_new_process(code, pickle.dumps(AttentionConfig(backend=register())).hex()) == "PREFIXATTN"
+
+
+def test_varlen_has_the_arguments_and_defaults_of_vllms_own():
+    """From its source, because importing it needs its compiled kernels."""
+
+    module = ast.parse((files("vllm") / "vllm_flash_attn/flash_attn_interface.py").read_text())
+    theirs = next(node.args for node in module.body if getattr(node, "name", "") == "flash_attn_varlen_func")
+    ours = flash_attn.flash_attn_varlen_func
+    assert list(inspect.signature(ours).parameters) == [argument.arg for argument in theirs.args]
+    defaults = [ast.unparse(default).replace("DEFAULT_FA_VERSION", "2") for default in theirs.defaults]
+    assert list(map(repr, ours.__defaults__)) == defaults
