@@ -1,0 +1,50 @@
+"""`pytest bench`: a test for each contender in each case."""
+
+import argparse
+import shlex
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import pytest
+
+from prefixattn.bench.session import Session
+from prefixattn.cli.bench import Choice, add_arguments, choose_cases
+
+CHOICE, SESSION = pytest.StashKey[Choice](), pytest.StashKey[Session]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--bench", default="", metavar="ARGUMENTS", help="those of `prefixattn bench`, in one string")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    parser = argparse.ArgumentParser(prog="pytest bench --bench")
+    add_arguments(parser)
+    parser.set_defaults(out="build/bench")
+    try:
+        choice = choose_cases(parser.parse_args(shlex.split(metafunc.config.getoption("--bench", ""))))
+    except (OSError, ValueError) as error:
+        pytest.fail(str(error), pytrace=False)
+    metafunc.config.stash[CHOICE] = choice
+    pairs = {f"{case.result.id}/{row.name}": (case, row.name) for case in choice.chosen for row in case.result.rows}
+    metafunc.parametrize(("case", "contender"), pairs.values(), ids=pairs)
+
+
+@pytest.fixture(scope="session")
+def bench_session(pytestconfig: pytest.Config) -> Iterator[Session]:
+    cases, _, settings = pytestconfig.stash[CHOICE]
+    with closing(Session(cases, settings)) as session:
+        pytestconfig.stash[SESSION] = session
+        yield session
+    session.draw_charts()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(config: pytest.Config) -> None:
+    if session := config.stash.get(SESSION, None):
+        session.print_targets()
+
+
+def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
+    del machine_info["node"]  # the host's name

@@ -1,0 +1,104 @@
+"""What a case is, and what it records. Nothing here imports torch."""
+
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+# In the order that they run, so that a run which is cut short has the figures that matter most.
+SUITES = {
+    "shape": "The shape from the command line",
+    "workloads": "The 13 workloads",
+    "host": "Work on the host",
+    "matmul": "Our matmul on a Llama's weights",
+    "first_token": "Time to first token against hit rate",
+    "hits": "Mid-size hits",
+    "pages": "The workloads on pages of 128",
+    "steps": "Steps of a coding agent",
+    "heads": "Other models' heads",
+    "options": "One case for each option",
+}
+
+Kind = Literal["ours", "paged", "dense"]  # a peer reads the pages in place, or is handed contiguous keys
+Status = Literal["pending", "ok", "wrong", "failed", "absent", "unsupported", "skipped"]
+
+
+@dataclass
+class Row:
+    """One contender in one case. Only a row that is "ok" has a time."""
+
+    name: str
+    kind: Kind = "ours"
+    status: Status = "pending"
+    note: str = ""
+    micros: float | None = None
+    spread: float | None = None  # the interquartile range, as a share of the median
+    tflops: float | None = None
+    gbps: float | None = None
+    floor_share: float | None = None
+    error: float | None = None
+    workspace_bytes: int | None = None
+    hit_equals_miss: bool | None = None
+    samples: Sequence[float] = ()
+
+    @property
+    def is_our_fault(self) -> bool:
+        return self.kind == "ours" and self.status in ("wrong", "failed")
+
+    def drop(self, status: Status, reason: object) -> None:
+        """Results are published, so the note keeps only the last part of any path."""
+        self.status, self.note = status, re.sub(r"(?<![\w/])(/[^\s/'\"]+)+/", "", str(reason)).split("\n")[0][:200]
+
+    def record(self, samples: Sequence[float]) -> float:
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        self.status, self.samples, self.micros, self.spread = "ok", samples, median, (high - low) / median
+        return median
+
+
+@dataclass
+class Result:
+    suite: str
+    name: str
+    shape: str
+    rows: list[Row]
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return f"{self.suite}/{self.name}"
+
+    def pending(self) -> list[Row]:
+        return [row for row in self.rows if row.status == "pending"]
+
+    def drop_pending(self, status: Status, reason: object) -> None:
+        for row in self.pending():
+            row.drop(status, reason)
+
+    def row(self, name: str) -> Row | None:
+        return next((row for row in self.rows if row.name == name), None)
+
+    def default_row(self, suffix: str = "") -> Row | None:
+        """That of the back end which "auto" takes."""
+        rows = (self.row(backend + suffix) for backend in ("hopper", "triton", "torch"))
+        return next((row for row in rows if row and row.status != "unsupported"), None)
+
+
+class Case(NamedTuple):
+    """`measure(result, rig)` fills in the pending rows. It runs in another process, so it must pickle."""
+
+    result: Result
+    measure: Callable[[Result, Any], None]
+    memory_bytes: float = 0  # an estimate, made without allocating
+
+
+class UnableError(Exception):
+    """A peer cannot do what a case asks."""
+
+
+class AbsentError(Exception):
+    """A peer is not installed, or not built for a case."""
+
+
+def explain(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
