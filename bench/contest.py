@@ -1,7 +1,6 @@
 """Checks each contender on one problem, and races those that are right."""
 
 import math
-import time
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -38,10 +37,9 @@ def contest(result: Result, rig: Rig, problem: Problem) -> None:
         if row.status == "pending":
             _check_bits(row, outputs[0], problem, rig)
         if row.status == "pending":
-            start = time.perf_counter()
             # Not an attempt: a failed capture spoils the stream and the generators, so it has to end the process.
-            replays[row.name], outputs = rig.capture(runs[row.name])
-            seconds += time.perf_counter() - start
+            replays[row.name], outputs, once = rig.capture(runs[row.name])
+            seconds += once
             _check_values(row, outputs, problem)
 
     if racers := result.pending():

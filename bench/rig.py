@@ -84,9 +84,11 @@ class Rig:
         run = prepare()
         return run, run(), None
 
-    def capture(self, run: Run) -> tuple[Callable[[], object], Outputs]:
-        """What `race` takes, and the outputs that it gives. `run` must have run once, and must outlive the race."""
-        return run, run()
+    def capture(self, run: Run) -> tuple[Run, Outputs, float]:
+        """What `race` takes, its outputs, and roughly its seconds. `run` must have run, and must outlive the race."""
+        start, outputs = time.perf_counter(), run()
+        self.synchronize()
+        return run, outputs, time.perf_counter() - start
 
     def race(self, replays: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
         """Microseconds of each round."""
@@ -128,15 +130,18 @@ class GpuRig(Rig):
         run, outputs, _ = super().first_run(prepare)
         return run, outputs, max(torch.cuda.max_memory_allocated() - before - sum(out.nbytes for out in outputs), 0)
 
-    def capture(self, run: Run) -> tuple[Callable[[], object], Outputs]:
+    def capture(self, run: Run) -> tuple[Run, Outputs, float]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             outputs = run()
         for output in outputs:
             output.fill_(math.nan)  # what the replay leaves unwritten must show
-        graph.replay()
-        self.synchronize()
-        return graph.replay, outputs
+
+        def replay() -> Outputs:
+            graph.replay()
+            return outputs
+
+        return super().capture(replay)
 
     def race(self, replays: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
         self.announce(None)
