@@ -35,6 +35,7 @@ class _Lengths(NamedTuple):
     causal: bool
     window: int | None
     shape: tuple[int, int, int]  # requests, queries and slots of the mask that it stands for
+    lacks_keys: bool = False  # an error only in use: a model with sliding layers alone still makes a full mask
 
     @property
     def ndim(self) -> int:
@@ -68,8 +69,9 @@ def _check_pattern(mask_function: Callable, causal: bool, window: int | None, **
     from transformers import masking_utils as masks
 
     plain = masks.causal_mask_function if causal else masks.bidirectional_mask_function
-    plain = masks.sliding_window_causal_mask_function(window) if window else plain
-    if not _same(mask_function, plain):
+    plain = masks.sliding_window_causal_mask_function(window) if window is not None else plain
+    # torch.compile cannot look into a closure.
+    if not (mask_function is plain if torch.compiler.is_compiling() else _same(mask_function, plain)):
         arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         both: list[Any] = [masks.sdpa_mask(mask_function=function, **arguments) for function in (mask_function, plain)]
         _require(torch.eq(*both).all(), "this mask: it has packed sequences, chunks, a two-sided window or an overlay")
@@ -104,11 +106,10 @@ def _make_mask(
         device=device,
         **kwargs,
     )
-    if kv_offset:
-        kept = window is not None and kv_offset <= q_offset - window + 1
-        _require(kept, "a cache that has dropped keys that the mask still shows")
     end = q_offset + q_length if causal else kv_length
-    return _measure((batch_size, q_length, kv_length), end, kv_offset, attention_mask, causal, window, device)
+    lengths = _measure((batch_size, q_length, kv_length), end, kv_offset, attention_mask, causal, window, device)
+    lacks_keys = kv_offset > 0 and (window is None or kv_offset > q_offset - window + 1)
+    return lengths._replace(lacks_keys=bool(lacks_keys))
 
 
 def _measure(
@@ -161,6 +162,7 @@ def _attend(
     """
     _require(not dropout, f"dropout={dropout} (model.eval() turns it off)")
     _require(not output_attentions, "output_attentions=True, because it never forms the weights")
+    _require(query.dtype == key.dtype == value.dtype, "queries, keys and values of mixed dtypes, as autocast makes")
     for name in _REFUSED:
         _require(kwargs.get(name) is None, name)
     shape, mask = (len(query), query.shape[2], key.shape[2]), attention_mask
@@ -169,6 +171,7 @@ def _attend(
         mask = _measure(shape, key.shape[2], 0, None, causal, sliding_window, query.device)
     _require(isinstance(mask, _Lengths), "a custom attention_mask: it takes padding alone, as [batch, tokens]")
     assert isinstance(mask, _Lengths)
+    _require(not mask.lacks_keys, "a cache that has dropped keys that the mask still shows")
     _require(mask.shape == shape, "a layer with other queries or keys than its mask was made for")
     q = query.transpose(1, 2).flatten(0, 1)
     out = paged_attention(

@@ -15,10 +15,9 @@ FORMAT = Format(q_heads=4, kv_heads=2, dim=64)
 FP8 = torch.float8_e4m3fn
 
 
-@pytest.fixture
-def on_backend(backend, monkeypatch):
-    for name in "paged_attention", "write_kv":
-        monkeypatch.setattr(flash_attn, name, functools.partial(getattr(ops, name), backend=backend))
+def use_backend(adapter, backend, monkeypatch):
+    for name in {"paged_attention", "write_kv"} & set(vars(adapter)):
+        monkeypatch.setattr(adapter, name, functools.partial(getattr(ops, name), backend=backend))
 
 
 @pytest.fixture
@@ -99,7 +98,7 @@ def test_varlen_fills_out_and_no_hint_moves_a_bit(inputs):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_keys_give_the_bits_of_paged_ones_whatever_their_neighbours_hold(inputs, causal, device, monkeypatch):
-    monkeypatch.setattr(flash_attn, "paged_attention", functools.partial(ops.paged_attention, backend="triton"))
+    use_backend(flash_attn, "triton", monkeypatch)
     _, k, v = map(torch.cat, zip(*requests_of(inputs)))
     starts = int32(accumulate(inputs.keys, initial=0), device)
     k[starts[2] :] = v[starts[2] :] = math.nan
@@ -214,8 +213,8 @@ def test_appending_to_an_fp8_cache_quantizes_by_the_descales(randn, device):
     assert (v_cache[0, 0].float() == 256).all() and (out == 1024).all()
 
 
-@pytest.mark.usefixtures("on_backend")
-def test_appending_in_steps_gives_the_bits_of_one_call(randn):
+def test_appending_in_steps_gives_the_bits_of_one_call(randn, backend, monkeypatch):
+    use_backend(flash_attn, backend, monkeypatch)
     q, k, v = randn(1, 140, 4), randn(1, 140, 2), randn(1, 140, 2)
 
     def in_steps(*edges):

@@ -1,5 +1,4 @@
 import copy
-import functools
 import subprocess
 import sys
 from itertools import pairwise
@@ -9,10 +8,10 @@ import compile_report
 import pytest
 import torch
 import transformers
+from test_flash_attn import use_backend
 from tiny_llama import SMOL_LM
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache, masking_utils
 
-from prefixattn import ops
 from prefixattn.integrations import transformers as adapter
 
 adapter.register()
@@ -27,6 +26,9 @@ FAMILIES = {
     "qwen3": {"sliding_window": WINDOW, "use_sliding_window": True, "max_window_layers": 1},
     "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # These two make a mask that none of their layers uses.
+    "gemma3_text": {"sliding_window": WINDOW},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
 }
 CACHES = {
     "dynamic": lambda model: DynamicCache(config=model.config),
@@ -125,7 +127,7 @@ def test_smollm2_generates_what_eager_does(device):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_attention_keeps_its_bits_past_the_window_and_beside_padding(cache, backend, device, monkeypatch):
     """The host's matmuls promise nothing, so queries, keys and values are fixed, and go through its cache and mask."""
-    monkeypatch.setattr(adapter, "paged_attention", functools.partial(ops.paged_attention, backend=backend))
+    use_backend(adapter, backend, monkeypatch)
     model = make_model("mistral", device, sliding_window=70, num_hidden_layers=1)
     attend = transformers.AttentionInterface()["prefixattn"]
     qkv = torch.randn(1, 4, 150, 64, dtype=torch.bfloat16, device=device)
@@ -170,6 +172,15 @@ def test_a_static_cache_decodes_in_one_compiled_graph(device):
     assert len(graphs) == 1
 
 
+def test_a_compiled_forward_pass_still_checks_its_mask():
+    model, inputs = make_model("mistral", num_hidden_layers=1), batch(9, (0, 9), (3, 9))
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(**inputs).logits, model(**inputs).logits)
+    inputs["attention_mask"][0, 4] = 0
+    with pytest.raises(RuntimeError, match="padding between real tokens"):
+        compiled(**inputs)
+
+
 def test_without_padding_nothing_is_read_off_the_device():
     """A meta tensor has no values, so whatever would wait for a GPU raises."""
     model = make_model("qwen3", "meta")
@@ -178,8 +189,8 @@ def test_without_padding_nothing_is_read_off_the_device():
 
 def compilations_while_generating():
     model, counts = make_model("mistral", dtype=torch.bfloat16, num_hidden_layers=1, sliding_window=20), []
-    kernels = functools.partial(ops.paged_attention, backend="triton")
-    with compile_report.target(80) as reports, mock.patch.object(adapter, "paged_attention", kernels):
+    use_backend(adapter, "triton", pytest.MonkeyPatch())
+    with compile_report.target(80) as reports:
         for inputs, new_tokens in (batch(3, (0, 3)), 1), (batch(1, (0, 1)), 34), (batch(17, (0, 17), (5, 17)), 8):
             model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, eos_token_id=None)
             counts.append(len(reports))
@@ -236,12 +247,13 @@ def test_a_cache_that_drops_visible_keys_is_refused():
     model(ids, cache=cache)
     with pytest.raises(NotImplementedError, match="dropped keys"):
         model(ids, cache=cache)
-    assert cache.get_seq_length() == 8
 
 
-def test_training_is_refused_with_the_way_out():
+def test_training_and_autocast_are_refused():
     model, ids = make_model("qwen2", attention_dropout=0.1), torch.ones(1, 4, dtype=torch.long)
     with torch.enable_grad(), pytest.raises(RuntimeError, match=r"no backward pass: use torch.no_grad\(\)"):
+        model(ids)
+    with torch.autocast("cpu"), pytest.raises(NotImplementedError, match="autocast"):
         model(ids)
     with pytest.raises(NotImplementedError, match=r"dropout=0.1 \(model.eval"):
         model.train()(ids)
