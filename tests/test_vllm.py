@@ -1,24 +1,28 @@
 """The back end inside vLLM's own attention layer, with its config, metadata and cache layouts."""
 
 import ast
-import functools
 import inspect
+import os
 import pickle
+import re
 import subprocess
 import sys
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 import torch
+from test_flash_attn import FORMAT, use_backend
+from test_transformers import make_model
 from tiny_llama import SMOL_LM
+from transformers import AutoModelForCausalLM
 
 from prefixattn import ops, reference
-from prefixattn.bench.batches import Format, make_inputs, own
+from prefixattn.bench.batches import make_inputs, own
 from prefixattn.integrations import flash_attn
 from prefixattn.integrations.vllm import register
 
 pytestmark = pytest.mark.vllm
-FORMAT = Format(q_heads=4, kv_heads=2, dim=64)
 REQUESTS = [own(140, 5), own(0, 19), own(33, 1)]
 PADDING = 3
 
@@ -147,9 +151,9 @@ def test_a_layer_that_shares_a_cache_does_not_write_it(config, make_layer, input
 
 
 def test_a_hit_alone_has_the_bits_of_a_miss_in_a_batch(config, make_layer, backend, device, monkeypatch):
-    for name in "paged_attention", "write_kv":
-        op = functools.partial(getattr(ops, name), backend=backend)
-        monkeypatch.setattr(f"prefixattn.integrations.vllm_backend.{name}", op)
+    from prefixattn.integrations import vllm_backend
+
+    use_backend(vllm_backend, backend, monkeypatch)
     inputs = make_inputs([own(20, 1), own(0, 140)], FORMAT, device)
     bind_cache(layer := make_layer(), inputs)
     k, v = fresh_rows(inputs)
@@ -212,7 +216,50 @@ def test_a_layer_that_it_cannot_serve_is_refused(make_layer, inputs):
 
 
 def in_new_process(code, *args):
-    return subprocess.check_output([sys.executable, "-c", code, *args], text=True).splitlines()[-1]
+    """What it prints after "=>", among vLLM's logs."""
+    output = subprocess.check_output([sys.executable, "-c", code, *args], text=True, cwd=Path(__file__).parent)
+    return ast.literal_eval(re.search("=> (.*)", output)[1])
+
+
+def serve_twice(model, prompts):
+    """For a new process. With no GPU it borrows vLLM's CPU worker, which otherwise insists on its own attention."""
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    options = {
+        "dtype": "float32",
+        "block_size": 16,
+        "max_model_len": 256,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 48,
+    }
+    if not torch.cuda.is_available():
+        # An empty list of GPUs makes vLLM keep Triton, whose interpreter runs its bookkeeping kernels.
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", VLLM_CPU_OMP_THREADS_BIND="nobind")
+        from vllm.platforms.cpu import CpuPlatform
+
+        CpuPlatform.get_attn_backend_cls = classmethod(lambda cls, selected, **_: selected.get_path())
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # compiled into vLLM's CPU build only
+        options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    from vllm import LLM, SamplingParams
+
+    options |= {"kv_cache_memory_bytes": 1 << 27, "distributed_executor_backend": "uni", "skip_tokenizer_init": True}
+    llm = LLM(model, attention_backend="PREFIXATTN", enable_prefix_caching=True, **options)
+    greedy = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+    results = [result for _ in "12" for result in llm.generate([{"prompt_token_ids": p} for p in prompts], greedy)]
+    (names,) = llm.apply_model(lambda model: {m.backend.name for m in model.modules() if hasattr(m, "impl")})
+    return names, [result.num_cached_tokens for result in results], [result.outputs[0].token_ids for result in results]
+
+
+@pytest.mark.parametrize("model", [SMOL_LM, "gemma2"])
+def test_vllms_engine_generates_the_tokens_of_transformers_on_a_miss_and_a_hit(model, tmp_path):
+    if model == "gemma2":
+        make_model(model, sliding_window=20).save_pretrained(model := str(tmp_path))
+    prompts = [torch.randint(3, 64, (length,)).tolist() for length in (5, 70)]
+    code = f"import test_vllm; print('=>', test_vllm.serve_twice({model!r}, {prompts}))"
+    names, cached, generated = in_new_process(code)
+    eager = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager", dtype=torch.float32)
+    greedy = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+    assert (names, cached) == ({"PREFIXATTN"}, [0, 0, 0, 64])
+    assert generated == 2 * [eager.generate(torch.tensor([p]), **greedy)[0, -6:].tolist() for p in prompts]
 
 
 def test_installing_is_enough_for_vllm_to_know_the_name():
@@ -220,7 +267,7 @@ def test_installing_is_enough_for_vllm_to_know_the_name():
 from vllm.config import AttentionConfig
 from vllm.plugins import load_general_plugins
 load_general_plugins()
-print(AttentionConfig(backend="prefixattn").backend.get_class().get_name())
+print("=>", repr(AttentionConfig(backend="prefixattn").backend.get_class().get_name()))
 """
     assert in_new_process(code) == "PREFIXATTN"
 
@@ -228,7 +275,7 @@ print(AttentionConfig(backend="prefixattn").backend.get_class().get_name())
 def test_a_spawned_engine_can_unpickle_the_choice_before_it_loads_plugins():
     from vllm.config import AttentionConfig
 
-    code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).backend.name)"
+    code = "import pickle, sys; print('=>', repr(pickle.loads(bytes.fromhex(sys.argv[1])).backend.name))"
     assert in_new_process(code, pickle.dumps(AttentionConfig(backend=register())).hex()) == "PREFIXATTN"
 
 
