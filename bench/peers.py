@@ -123,8 +123,8 @@ def _flashinfer(inputs: Inputs, backend: str) -> Callable[[], tuple[Tensor, Tens
     except MissingJITCacheError as error:
         raise AbsentError("has no kernel built for this case; --build-peers compiles it") from error
     out = torch.empty_like(q)  # given none, it would fill a new one with zeros in every call
-    base = "ln" if option("return_lse") else "log2"
-    return lambda: wrapper.run(q, (k, v), out=out, return_lse=True, lse_base=base)
+    base = {"lse_base": "ln"} if option("return_lse") else {}
+    return lambda: wrapper.run(q, (k, v), out=out, return_lse=True, **base)
 
 
 def flashinfer_paged(inputs: Inputs, backend: str) -> Run:

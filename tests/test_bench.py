@@ -159,7 +159,7 @@ class FlashInferWrapper:
         self.options = {ours: options[theirs] for ours, theirs in names.items()}
         self.dtypes = options["q_data_type"], options["kv_data_type"]
 
-    def run(self, q, caches, *, out, return_lse, lse_base):
+    def run(self, q, caches, *, out, return_lse, lse_base="log2"):
         assert return_lse and self.dtypes == (q.dtype, caches[0].dtype)
         result, lse = _attend(q, *caches, *self.batch, **self.options)
         return out.copy_(result), lse / {"ln": 1, "log2": math.log(2)}[lse_base]
