@@ -54,18 +54,18 @@ class Inputs:
         self.cu_seqlens_q, self.seqused_k = int32(self.starts, self.q.device), int32(self.keys, self.q.device)
 
     @property
-    def args(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    def args(self) -> tuple:
         return self.q, self.k_cache, self.v_cache, self.cu_seqlens_q, self.seqused_k, self.block_table
 
     @property
     def plan_options(self) -> dict[str, Any]:
         (_, q_heads, dim), (_, page_size, kv_heads, _) = self.q.shape, self.k_cache.shape
         shape = {"num_q_heads": q_heads, "num_kv_heads": kv_heads, "head_dim": dim, "page_size": page_size}
-        masks = {name: self.options[name] for name in ("causal", "window") if name in self.options}
+        masks: dict[str, Any] = {name: self.options[name] for name in ("causal", "window") if name in self.options}
         return {**shape, **masks, "dtype": self.q.dtype, "device": self.q.device}
 
-    def plan(self, **maxima: int) -> ops.Plan:
-        return ops.plan_attention(*self.args[3:], **self.plan_options, **maxima)
+    def plan(self, **maxima: Any) -> ops.Plan:
+        return ops.plan_attention(self.cu_seqlens_q, self.seqused_k, self.block_table, **self.plan_options, **maxima)
 
     def attend(self, backend: str = "auto", **extra: Any) -> Any:
         return ops.paged_attention(*self.args, backend=backend, **self.options, **extra)

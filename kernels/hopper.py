@@ -54,7 +54,7 @@ class Queue(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """STAGES tiles of K or V in shared memory. A [tile, dim] tile lies as dim / 64 strips; a page fills a box of each."""
+    """STAGES tiles of K or V in shared memory. A tile lies as dim / 64 strips, and a page fills a box of each."""
 
     tiles: Any
     ready: Any
@@ -73,7 +73,7 @@ def _box_index(stage: gl.tensor, strip: gl.tensor, box: gl.tensor, BOX: gl.const
 
 @gluon.jit
 def _producer(desc: "Any", ring: Ring, pages: Pages, queue: Queue, SHAPE: gl.constexpr) -> None:
-    """`desc` is [pages, heads, slots, dim]. TMA fills with zeros whatever lies outside it, so any page number is safe."""
+    """`desc` is [pages, heads, slots, dim]. TMA reads zeros outside it, so any page number is safe."""
     BOX: gl.constexpr = desc.block_type.shape[2]
     COUNT: gl.constexpr = STAGES * (SHAPE.dim // STRIP) * (SHAPE.tile // BOX)
     boxes = view(ring.tiles, ring.tiles.dtype, [COUNT, 1, 1, BOX, STRIP], desc.layout)
@@ -89,7 +89,7 @@ def _producer(desc: "Any", ring: Ring, pages: Pages, queue: Queue, SHAPE: gl.con
             for i in gl.static_range(SHAPE.tile // BOX):
                 key = tile * SHAPE.tile + i * BOX
                 if SHAPE.page is None:
-                    places += ((request, key + shift),)
+                    places += ((gl.minimum(request, pages.pool - 1), key + shift),)
                 else:
                     key = gl.cast(key, gl.uint32)
                     column = gl.minimum((key // SHAPE.page).to(gl.int32), last_page)

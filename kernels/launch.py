@@ -15,7 +15,7 @@ class Launcher:
     combination of device, dtypes, strides, alignments and absent arguments.
     """
 
-    def __init__(self, kernel: Any, *constants: Any, **options: int) -> None:
+    def __init__(self, kernel: Any, *constants: Any, **options: int | None) -> None:
         self.kernel, self.constants, self.options = kernel, constants, options
         self.used = False
         self.compiled: Any = None

@@ -21,17 +21,16 @@ def _choose_backend(call: Call) -> str:
         return "torch"
     if call.backend == "triton":
         return "triton"
-    page_size = None if call.block_table is None else k_cache.shape[1]
-    reason = backends.why_not_hopper(q.device, k_cache.dtype, q.shape[2], page_size)
-    if page_size and call.first_slot is not None:  # a TMA box would straddle pages
+    reason = backends.why_not_hopper(q.device, k_cache.dtype, q.shape[2], call.page)
+    if call.page and call.first_slot is not None:  # a TMA box would straddle pages
         reason = reason or "it takes first_slot only with a dense cache"
     for name in "q", "out", "k_cache", "v_cache":
-        tensor = getattr(call, name)
+        tensor = getattr(call, name)[: 1 if call.packed and name.endswith("cache") else None]
         strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride()) if size > 1]
         if tensor.data_ptr() % 16 or any(stride % 8 or not stride for stride in strides):
             reason = reason or f"it needs the address and strides of {name} to be nonzero multiples of 16 bytes"
     if reason and call.backend == "hopper":
-        raise ValueError(f"backend 'hopper' cannot serve this call: {reason}")
+        raise backends.UnsupportedError("hopper", reason)
     return "triton" if reason else "hopper"
 
 
@@ -60,12 +59,10 @@ class _Prepared:
 
     def __init__(self, call: Call) -> None:
         check_call(call)
-        (self.tokens, q_heads, dim), (self.pool, page_size, kv_heads, _) = call.q.shape, call.k_cache.shape
-        table, self.device, self.requests = call.block_table, call.q.device, call.seqused_k.shape[0]
-        self.slots = page_size * (1 if table is None else table.shape[1])
-        page = None if table is None else page_size
+        (self.tokens, q_heads, dim), (self.pool, _, kv_heads, _) = call.q.shape, call.k_cache.shape
+        self.device, self.requests, self.slots = call.q.device, call.seqused_k.shape[0], call.slots
         self.geometry = make_geometry(
-            (q_heads, kv_heads), dim, call.q.dtype, page, call.causal, call.window, self.device
+            (q_heads, kv_heads), dim, call.q.dtype, call.page, call.causal, call.window, self.device
         )
         backend = _choose_backend(call)
         self.host_sees = backend == "torch" or self.device.type == "cpu"

@@ -9,6 +9,13 @@ BACKENDS = ("hopper", "triton", "torch")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
+class UnsupportedError(ValueError):
+    """The back end that was named cannot serve a call that another could."""
+
+    def __init__(self, backend: str, reason: str) -> None:
+        super().__init__(f"backend {backend!r} cannot serve this call: {reason}")
+
+
 def capability(device: torch.device) -> int:
     """90 for a Hopper GPU, and for the CPU under Triton's interpreter; 0 where no kernel can run."""
     if device.type == "cuda" and torch.version.cuda:
@@ -20,6 +27,10 @@ def capability(device: torch.device) -> int:
 def sm_count(device: torch.device) -> int:
     """With no GPU, plans are made for an H100."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
+
+
+def has_fp8(device: torch.device) -> bool:
+    return not 0 < capability(device) < 89
 
 
 def why_no_kernels(device: torch.device) -> str | None:
@@ -38,7 +49,7 @@ def uses_kernels(backend: str, device: torch.device) -> bool:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, got {backend!r}")
     if backend != "torch" and (reason := why_no_kernels(device)):
-        raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
+        raise UnsupportedError(backend, reason)
     return backend != "torch"
 
 

@@ -22,7 +22,8 @@ def check_caches(k_cache: Tensor, v_cache: Tensor, name: str, rows: Tensor) -> N
     check_tensor("v_cache", v_cache, k_cache.shape, [k_cache.dtype], rows.device)
     check_last_axis("k_cache", k_cache)
     check_last_axis("v_cache", v_cache)
-    if k_cache.dtype == FP8 and 0 < (capability := backends.capability(rows.device)) < 89:
+    if k_cache.dtype == FP8 and not backends.has_fp8(rows.device):
+        capability = backends.capability(rows.device)
         raise ValueError(f"k_cache is FP8, which needs a GPU of sm_89 or later; {rows.device} is sm_{capability}")
 
 

@@ -45,6 +45,21 @@ class Call(NamedTuple):
     max_seqlen_k: int | None
 
     @property
+    def page(self) -> int | None:
+        """None for a dense cache."""
+        return None if self.block_table is None else self.k_cache.shape[1]
+
+    @property
+    def slots(self) -> int:
+        """How many a request can have."""
+        return self.k_cache.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def packed(self) -> bool:
+        """Every request has the same dense page, and `first_slot` tells them apart."""
+        return self.block_table is None and self.k_cache.stride(0) == self.v_cache.stride(0) == 0
+
+    @property
     def scale(self) -> float:
         return self.softmax_scale or 1 / math.sqrt(self.q.shape[2])
 

@@ -48,8 +48,10 @@ def make_chains(batch: Batch, geometry: Geometry, sharing: Sharing | None) -> Ch
     offset = (np.arange(len(span)) - (ends - counts)[span]) * per_chain
     request, first_entry, fresh, keys, cached, most_keys = spans[:, span]
     size, own = np.minimum(fresh - offset, per_chain), int(ends[len(batch.keys) - 1])
-    low = cached + offset
-    start, end, mask_until, mask_from = tile_span(low, low + size - 1, keys, geometry.reach, shape.causal, shape.tile)
+    position = cached + offset
+    start, end, mask_until, mask_from = tile_span(
+        position, position + size - 1, keys, geometry.reach, shape.causal, shape.tile
+    )
 
     records = np.zeros((len(COLUMN), len(span)), np.int32)
     chain = Item(*records)

@@ -19,6 +19,11 @@ def refuse_gradients(**tensors: Tensor | float | None) -> None:
                 )
 
 
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device} like the other tensors, got {tensor.device}")
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -34,8 +39,8 @@ def check_tensor(
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
-    if device is not None and tensor.device != device:
-        raise ValueError(f"{name} must be on {device} like the other tensors, got {tensor.device}")
+    if device is not None:
+        check_device(name, tensor, device)
     refuse_gradients(**{name: tensor})
 
 

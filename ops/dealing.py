@@ -45,7 +45,7 @@ def _back_and_forth(costs: np.ndarray, order: np.ndarray, target: int, geometry:
             sorted_costs if by_head else sorted_costs[:, None]
         )
         if dealt[ranks].sum(0).max() <= (target - ITEM_COST if by_head else target):
-            real = ranks.T < count
+            real = count > ranks.T
             major, minor = np.divmod(ranks.T[real], len(order) if by_head else copies)
             return Deal(order[minor if by_head else major], major if by_head else minor, None, real.sum(1))
     return None

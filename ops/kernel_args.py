@@ -25,6 +25,17 @@ def scale(value: float | None, heads: Tensor | None, dtype: torch.dtype) -> tupl
     return (value or 1.0) if dtype == FP8 else None, None
 
 
+def specialization(value: object) -> object:
+    """What Triton compiles an argument for, when it is free to specialize on it."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.device, value.data_ptr() % 16 == 0
+    if isinstance(value, tuple):
+        return tuple(map(specialization, value))
+    if isinstance(value, int):
+        return value == 1, value % 16 == 0, value >= 2**31
+    return value is None
+
+
 def on_device(device: torch.device, launch: Callable[..., None], *args: object) -> None:
     """`launch(stream, *args)`. Triton launches on the current device, wherever the tensors are."""
     if device.type != "cuda":

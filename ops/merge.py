@@ -34,7 +34,7 @@ def _merge_states(
         block = max(2048 // width, 1)
         arguments = rows(out_a), rows(out_b), lse_a, lse_b, *lse_a.stride(), *lse_b.stride(), out, lse, tokens * heads
         launch = merge_results[(-(-tokens * heads // block),)]
-        on_device(device, lambda _: launch(*arguments, heads, dim, width, block))
+        on_device(device, lambda _: launch(*arguments, heads, dim, width, block, enable_fp_fusion=False))
     else:
         total = torch.logaddexp(lse_a.double(), lse_b.double())
         # An empty state's output may be anything.

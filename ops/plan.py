@@ -13,6 +13,7 @@ from prefixattn.ops import limits
 from prefixattn.ops.batch import Batch, check_batch_tensors, check_pages, check_pool, read_batch
 from prefixattn.ops.checks import FLOATS, FP8
 from prefixattn.ops.geometry import Geometry, Launch, Records, Schedule, Wave, make_geometry, record_sizes
+from prefixattn.ops.library import never_compiled
 from prefixattn.ops.planner import Work, plan_work
 
 # An op cannot take a Python object, and integers that change would make torch.compile start again. So it takes
@@ -59,7 +60,7 @@ class Plan:
         """The records, and the partial states that each call allocates while it runs."""
         return 4 * (self._buffer.numel() + self.schedule.slots * self.geometry.shape.slot_size)
 
-    @torch.compiler.disable
+    @never_compiled
     def update(self, cu_seqlens_q: Tensor, seqused_k: Tensor, block_table: Tensor | None) -> None:
         """Plan another batch. With maxima this happens in place, so that a captured graph serves the new batch."""
         check_batch_tensors(cu_seqlens_q, seqused_k, block_table, None)
@@ -72,7 +73,7 @@ class Plan:
                 raise
             pages, fault = 0, str(error)  # a call's first_slot may yet say that old keys were dropped
         self._upload_batch(batch)
-        self._upload_work(batch)
+        self._upload_work(batch, share=fault is None)
         self._pages, self._fault = pages, fault
         self._tokens, self._longest = int(batch.starts[-1]), int(batch.keys.max(initial=0, where=batch.fresh > 0))
 
@@ -152,15 +153,15 @@ class Plan:
                 self.block_table = self._zeros(rows, width)
             self.block_table[:count, :width] = table.view(count, width)
 
-    def _upload_work(self, batch: Batch) -> None:
+    def _upload_work(self, batch: Batch, share: bool) -> None:
         if self.maxima is None:
-            work = plan_work(batch, self.geometry)
+            work = plan_work(batch, self.geometry, share=share)
             self.shares, self.schedule = work.shares, self._exact_schedule(work)
         else:
             # Padding rows are one more request with no keys, whose output is 0.
             starts = np.append(batch.starts, self.maxima.tokens)
             padded = Batch(starts, np.diff(starts), np.append(batch.keys, 0), batch.table)
-            work = plan_work(padded, self.geometry)
+            work = plan_work(padded, self.geometry, share=share)
             if len(work.queued) > self._most_items(self.maxima) or work.slots > self.schedule.slots:
                 work = plan_work(padded, self.geometry, share=False, split=False)
             self.shares = batch.table is not None  # as far as a captured call can know
@@ -213,7 +214,7 @@ class Plan:
             target[:size].copy_(staged, non_blocking=True)
 
 
-@torch.compiler.disable
+@never_compiled
 def plan_attention(
     cu_seqlens_q: Tensor,
     seqused_k: Tensor,

@@ -37,7 +37,8 @@ def plan_work(batch: Batch, geometry: Geometry, *, share: bool = True, split: bo
     fold_ends = chains.records[COLUMN.end].copy()
     spare_slots = geometry.slot_budget - (int(_slot_counts(chains, fold_ends, geometry)[1].sum()) if sharing else 0)
 
-    queued, queue_sizes, ranked, rank_sizes, any_cut = [], [], [], [], False
+    queued, queue_sizes, ranked, any_cut = [], [], [], False
+    rank_sizes: list[int] = []
     for records, origin in _waves(chains.records) if sharing else [(chains.records, np.arange(len(fold_ends)))]:
         dealt = deal(Item(*records), geometry, spare_slots * split)
         items = records.T.take(dealt.chain, 0)

@@ -11,14 +11,15 @@ class Tiling(NamedTuple):
     rows: int
     warps: int
     stages: int
+    registers: int | None = None  # left to itself, ptxas gives float32 64 and spills the rest
 
 
 def plain_tilings(shape: Shape, q_bytes: int, cache_bytes: int, capability: int) -> tuple[Tiling, Tiling]:
-    """For wide and for narrow items. Both must add up a dot's products in the same groups, or a row's bits would move."""
+    """For wide and for narrow items. Both must add a dot's products in the same groups, or bits would move."""
     row_bytes = shape.width * q_bytes
     if q_bytes == 4:  # no tensor cores, so both operands of a dot pass through registers
         rows = 32 if row_bytes <= 512 else NARROW_ROWS
-        return Tiling(rows, 8, 1), Tiling(NARROW_ROWS, 4 if row_bytes <= 256 else 8, 1)
+        return Tiling(rows, 8, 1, 255), Tiling(NARROW_ROWS, 4 if row_bytes <= 256 else 8, 1, 255)
     # A block may have 163 KB of shared memory on sm_80, 227 KB on sm_90 to sm_110, and 99 KB on the others.
     roomy = capability == 80 or 90 <= capability < 120
     stages = 2 if roomy or shape.tile * shape.width * cache_bytes <= 16 << 10 else 1

@@ -72,6 +72,15 @@ def _prepare(k: _Side, v: _Side, slot_mapping: Tensor, backend: str) -> _Writer:
     return _write_with_torch
 
 
+def _check_values(k: _Side, v: _Side, slot_mapping: Tensor) -> None:
+    slots = k.cache.shape[0] * k.cache.shape[1]
+    for slot in map(int, slot_mapping.aminmax()):
+        if not -1 <= slot < slots:
+            raise ValueError(f"slot_mapping holds {slot}; a slot is -1 or one of the {slots} in k_cache")
+    check_scale_values("k_scale", k.scales)
+    check_scale_values("v_scale", v.scales)
+
+
 @define_op(
     "write_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k_scales, Tensor? v_scales, "
     "Tensor slot_mapping, float? k_scale, float? v_scale, str backend) -> ()"
@@ -82,12 +91,7 @@ def _write_kv(*args: Any) -> None:
     key = *map(describe, args[:-3]), k_scale, v_scale, backend
     writer = _writers.get(key) or remember(_writers, key, _prepare(k, v, slot_mapping, backend))
     if (slot_mapping.is_cpu or writer is _write_with_torch) and len(slot_mapping):
-        slots = k_cache.shape[0] * k_cache.shape[1]
-        for slot in map(int, slot_mapping.aminmax()):
-            if not -1 <= slot < slots:
-                raise ValueError(f"slot_mapping holds {slot}; a slot is -1 or one of the {slots} in k_cache")
-        check_scale_values("k_scale", k_scales)
-        check_scale_values("v_scale", v_scales)
+        _check_values(k, v, slot_mapping)
     writer(k, v, slot_mapping)
 
 

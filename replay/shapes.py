@@ -1,4 +1,4 @@
-"""How many tokens of a model's keys and values fit in some memory."""
+"""The shape of a model's attention, and how many of its tokens fit in some memory."""
 
 from typing import NamedTuple
 
@@ -7,16 +7,17 @@ class Shape(NamedTuple):
     layers: int
     kv_heads: int
     head_dim: int
+    q_heads: int
 
     def tokens_in(self, memory_bytes: float, element_bytes: int = 2) -> int:
         return int(memory_bytes // (2 * self.layers * self.kv_heads * self.head_dim * element_bytes))
 
 
 SHAPES = {
-    "llama-3-8b": Shape(32, 8, 128),
-    "llama-3-70b": Shape(80, 8, 128),
-    "qwen2.5-7b": Shape(28, 4, 128),
-    "smollm2-135m": Shape(30, 3, 64),
+    "llama-3-8b": Shape(32, 8, 128, 32),
+    "llama-3-70b": Shape(80, 8, 128, 64),
+    "qwen2.5-7b": Shape(28, 4, 128, 28),
+    "smollm2-135m": Shape(30, 3, 64, 9),
 }
 
 
@@ -33,9 +34,10 @@ def model_shape(name: str) -> Shape:
         raise ValueError(f"model {name!r} is none of {', '.join(SHAPES)}, and has no usable config: {cause}") from None
     heads = getattr(config, "num_attention_heads", None)
     if not heads or getattr(config, "kv_lora_rank", None) or getattr(config, "multi_query", False):
-        raise ValueError(f"model {name!r} does not give its cache as layers, KV heads and a head dim; count in tokens")
+        raise ValueError(f"model {name!r} does not give its cache as layers, KV heads and a head dim")
     return Shape(
         config.num_hidden_layers,
         getattr(config, "num_key_value_heads", None) or heads,
         getattr(config, "head_dim", None) or config.hidden_size // heads,
+        heads,
     )

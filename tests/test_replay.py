@@ -181,9 +181,9 @@ def test_a_shape_is_built_in_or_read_from_a_config(tmp_path):
     assert SHAPES["llama-3-8b"].tokens_in(2**30) == 8192
     config = {"num_hidden_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 256}
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen2"}))
-    assert model_shape(str(tmp_path)) == Shape(3, 2, 32)
+    assert model_shape(str(tmp_path)) == Shape(3, 2, 32, 8)
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "deepseek_v3"}))
-    with pytest.raises(ValueError, match="count in tokens"):
+    with pytest.raises(ValueError, match="does not give its cache"):
         model_shape(str(tmp_path))
 
 
