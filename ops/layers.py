@@ -11,7 +11,8 @@ from prefixattn.ops.backends import sm_count, uses_kernels
 from prefixattn.ops.checks import FLOATS, check_last_axis, check_tensor
 from prefixattn.ops.library import define_op
 
-_WIDENED_ELEMENTS = 1 << 18  # 2 MB of float64 weights at a time, which are still in cache when BLAS reads them
+# 8 MB of float64 weights at a time, which stay in the last-level cache. Smaller blocks make threads meet too often.
+_WIDENED_ELEMENTS = 1 << 20
 
 
 def matmul(x: Tensor, weight: Tensor, *, residual: Tensor | None = None, backend: str = "auto") -> Tensor:

@@ -77,7 +77,7 @@ def test_every_matmul_tile_gives_the_same_bits(device, monkeypatch):
 
 
 def test_torch_matmul_widens_a_large_weight_in_blocks(device):
-    x, weight, residual = (torch.randn(*shape, device=device) for shape in [(3, 1024), (700, 1024), (3, 700)])
+    x, weight, residual = (torch.randn(*shape, device=device) for shape in [(3, 1024), (2100, 1024), (3, 2100)])
     out = layers.matmul(x, weight, residual=residual, backend="torch")
     assert_rounded_once(out, reference.matmul(x, weight, residual=residual))
 
