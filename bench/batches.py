@@ -54,7 +54,7 @@ class Inputs:
         self.cu_seqlens_q, self.seqused_k = int32(self.starts, self.q.device), int32(self.keys, self.q.device)
 
     @property
-    def args(self) -> tuple:
+    def args(self) -> Any:
         return self.q, self.k_cache, self.v_cache, self.cu_seqlens_q, self.seqused_k, self.block_table
 
     @property
@@ -68,10 +68,10 @@ class Inputs:
         return ops.plan_attention(self.cu_seqlens_q, self.seqused_k, self.block_table, **self.plan_options, **maxima)
 
     def attend(self, backend: str = "auto", **extra: Any) -> Any:
-        return ops.paged_attention(*self.args, backend=backend, **self.options, **extra)
+        return ops.paged_attention(*self.args, backend=backend, **self.options | extra)
 
     def expected(self, **extra: Any) -> Any:
-        return reference.paged_attention(*self.args, **self.options, **extra)
+        return reference.paged_attention(*self.args, **self.options | extra)
 
     def part(self, request: int, first: int, last: int) -> tuple["Inputs", slice]:
         """A request's fresh tokens `first` to `last` as a batch of their own, and their rows in this one.

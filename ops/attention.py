@@ -92,7 +92,7 @@ class _Prepared:
         elif batch and not self.idle:
             torch_attention.attend(call, batch)
         else:
-            torch_attention.fill_empty(call, 0)
+            torch_attention.fill_empty(call)
 
     def _read_batch(self, call: Call, plan: Plan | None) -> Batch:
         batch = read_batch(call.cu_seqlens_q, call.seqused_k, call.block_table, call.causal)

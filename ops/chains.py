@@ -37,10 +37,10 @@ def make_chains(batch: Batch, geometry: Geometry, sharing: Sharing | None) -> Ch
     if sharing:
         starts = np.full(len(request) + len(sharing.runs), -1)  # -1: at the rows' first key
         shared = []
-        for index, (low, high, start, end, folds) in enumerate(sharing.runs, len(request)):
-            starts[low:high], starts[index] = end, -1 if folds else start
+        for index, (low, high, first, last, folds) in enumerate(sharing.runs, len(request)):
+            starts[low:high], starts[index] = last, -1 if folds else first
             extent = (cached[low:high].min(), keys[low:high].max()) if geometry.window else (0, 0)
-            shared.append((request[low], edges[low], edges[high] - edges[low], end * shape.tile, *extent))
+            shared.append((request[low], edges[low], edges[high] - edges[low], last * shape.tile, *extent))
         spans = np.concatenate([spans, np.array(shared).T], 1)
 
     counts = (spans[2] + (per_chain - 1)) // per_chain

@@ -41,7 +41,8 @@ def check_tensor(
         raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if device is not None:
         check_device(name, tensor, device)
-    refuse_gradients(**{name: tensor})
+    if tensor.requires_grad:
+        refuse_gradients(**{name: tensor})
 
 
 def check_last_axis(name: str, tensor: Tensor) -> None:

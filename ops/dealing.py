@@ -23,43 +23,57 @@ class Deal(NamedTuple):
 
 
 def deal(chains: Item, geometry: Geometry, spare_slots: int) -> Deal:
-    """`chains` has an array per field. Cuts add at most `spare_slots` partial states; with none, nothing is cut."""
+    """`chains` has an array per field. Cuts to those that fold add at most `spare_slots` partial states."""
+    gangs, copies = geometry.gangs, geometry.copies
     rates = np.where(chains.rows > ITEM_ROWS // 2, TILE_COST, HALF_TILE_COST)
     costs = (chains.end - chains.start) * rates + ITEM_COST
     order = (-costs).argsort(kind="stable")
-    mean = int(costs.sum()) * geometry.copies / geometry.gangs
-    target = int(mean * TOLERANCE) + ITEM_COST
-    if len(order) * geometry.copies >= geometry.gangs and (even := _back_and_forth(costs, order, target, geometry)):
-        return even
-    return _fill(chains, rates, order, target, geometry, spare_slots)
+    target = int(int(costs.sum()) * copies / gangs * TOLERANCE) + ITEM_COST
+    count, pieces = len(order) * copies, []
+    loads: np.ndarray = np.zeros(gangs)
+
+    if count >= gangs:
+        # Many even chains need no cuts and no search: they go to the gangs back and forth, longest first.
+        # Head by head is tried first, with less tolerance, since it keeps keys in L2.
+        ranks = np.arange(count)
+        gang = np.minimum(turn := ranks % (2 * gangs), 2 * gangs - 1 - turn)
+        for by_head in (True, False)[copies == 1 :]:
+            copy, rank = np.divmod(ranks, len(order)) if by_head else np.divmod(ranks, copies)[::-1]
+            chain = order[rank]
+            if np.bincount(gang, dealt := costs[chain]).max() <= target - by_head * ITEM_COST:
+                return _by_gang(np.array([gang, chain, copy]), gangs)
+        # So do the first rounds of uneven ones, as long as they leave each gang room for the longest.
+        early = int(dealt[::gangs].cumsum().searchsorted(target - dealt[0])) * gangs // copies
+        gang, chain, copy, dealt = (column[: early * copies] for column in (gang, chain, copy, dealt))
+        pieces.append(np.array([gang, chain, copy, chains.start[chain], chains.end[chain]]))
+        loads, order = np.bincount(gang, dealt, gangs), order[early:]
+
+    pieces.append(_fill(chains, rates, order, loads, target, geometry, spare_slots))
+    return _by_gang(np.concatenate(pieces, 1), gangs)
 
 
-def _back_and_forth(costs: np.ndarray, order: np.ndarray, target: int, geometry: Geometry) -> Deal | None:
-    """Many even chains need no cuts and no search. Head by head is tried first, since it keeps keys in L2."""
-    gangs, copies, count = geometry.gangs, geometry.copies, len(order) * geometry.copies
-    ranks = np.arange(-(-count // gangs) * gangs).reshape(-1, gangs)
-    ranks[1::2] = ranks[1::2, ::-1]
-    dealt, sorted_costs = np.zeros(ranks.size, np.int64), costs[order]
-    for by_head in (True, False)[copies == 1 :]:
-        dealt[:count].reshape((copies, -1) if by_head else (-1, copies))[:] = (
-            sorted_costs if by_head else sorted_costs[:, None]
-        )
-        if dealt[ranks].sum(0).max() <= (target - ITEM_COST if by_head else target):
-            real = count > ranks.T
-            major, minor = np.divmod(ranks.T[real], len(order) if by_head else copies)
-            return Deal(order[minor if by_head else major], major if by_head else minor, None, real.sum(1))
-    return None
+def _by_gang(pieces: np.ndarray, gangs: int) -> Deal:
+    """`pieces` has the rows gang, chain and copy, and if any chain was cut, start and end."""
+    gang = pieces[0].astype(np.int16)  # which numpy sorts by radix
+    pieces = pieces.take(gang.argsort(kind="stable"), 1)
+    return Deal(pieces[1], pieces[2], pieces[3:] if len(pieces) > 3 else None, np.bincount(gang, minlength=gangs))
 
 
 def _fill(
-    chains: Item, rates: np.ndarray, order: np.ndarray, target: int, geometry: Geometry, spare_slots: int
-) -> Deal:
-    """Give the least loaded gang the next piece, and fill each up to the target."""
+    chains: Item,
+    rates: np.ndarray,
+    order: np.ndarray,
+    taken: np.ndarray,
+    target: int,
+    geometry: Geometry,
+    spare_slots: int,
+) -> np.ndarray:
+    """Give the least loaded gang the next piece, and fill each up from what it has `taken` to the target."""
     gangs, copies = geometry.gangs, range(geometry.copies)
     last_taker = min(len(copies), gangs) - 1
     # A load is kept as load * gangs + gang, in a sorted list.
-    loads, rests = list(range(gangs)), []
-    pieces: list[int] = []  # load before it, chain, copy, start, end
+    loads, rests = sorted((taken.astype(np.int64) * gangs + np.arange(gangs)).tolist()), []
+    pieces: list[int] = []
     columns = np.array([order, chains.start[order], chains.end[order], chains.folds[order], rates[order]])
     for chain, start, end, folds, rate in zip(*columns.tolist()):
         cut = start
@@ -78,7 +92,7 @@ def _fill(
             for copy in copies:
                 load = loads.pop(0)
                 insort(loads, load + cost)
-                pieces += load, chain, copy, start, cut
+                pieces += load % gangs, chain, copy, start, cut
         if cut < end:
             rests += [(-_longest_segment(cut, end), -end, copy, chain, cut, rate) for copy in copies]
 
@@ -92,14 +106,11 @@ def _fill(
         if earliest > start:
             cut = max(start, _BOUNDS[min(bisect_left(_BOUNDS, earliest), _SEGMENT_OF[end - 1])])
         insort(loads, load + ((end - cut) * rate + ITEM_COST) * gangs)
-        pieces += load, chain, copy, cut, end
+        pieces += load % gangs, chain, copy, cut, end
         if cut > start:
             heapq.heappush(rests, (-_longest_segment(start, cut), -cut, copy, chain, start, rate))
 
-    table = np.array(pieces, np.int64).reshape(-1, 5)
-    gang = (table[:, 0] % gangs).astype(np.int16)
-    table = table[gang.argsort(kind="stable")].T
-    return Deal(table[1], table[2], table[3:], np.bincount(gang, minlength=gangs))
+    return np.array(pieces, np.int64).reshape(-1, 5).T
 
 
 def _longest_segment(start: int, end: int) -> int:

@@ -41,7 +41,9 @@ class Plan:
     block_table: Tensor | None
     schedule: Schedule
 
-    def __init__(self, geometry: Geometry, page_size: int, device: torch.device, maxima: Maxima | None) -> None:
+    def __init__(
+        self, geometry: Geometry, page_size: int, device: torch.device, maxima: Maxima | None, batch: Batch
+    ) -> None:
         self.geometry, self.page_size, self.device, self.maxima = geometry, page_size, device, maxima
         self.captured = False  # a CUDA graph holds its addresses
         number = next(_numbers)
@@ -50,6 +52,7 @@ class Plan:
             self.cu_seqlens_q, self.seqused_k = self._zeros(maxima.requests + 1), self._zeros(maxima.requests)
             self.block_table = None if geometry.shape.page is None else self._zeros(maxima.requests, 0)
             self.schedule = self._fixed_schedule(maxima)
+        self._replan(batch)
 
     @staticmethod
     def of(handle: Tensor) -> "Plan":
@@ -64,7 +67,9 @@ class Plan:
     def update(self, cu_seqlens_q: Tensor, seqused_k: Tensor, block_table: Tensor | None) -> None:
         """Plan another batch. With maxima this happens in place, so that a captured graph serves the new batch."""
         check_batch_tensors(cu_seqlens_q, seqused_k, block_table, None)
-        batch = read_batch(cu_seqlens_q, seqused_k, block_table, self.geometry.shape.causal)
+        self._replan(read_batch(cu_seqlens_q, seqused_k, block_table, self.geometry.shape.causal))
+
+    def _replan(self, batch: Batch) -> None:
         self._check_fit(batch)
         try:
             pages, fault = check_pages(batch, self.page_size, self.geometry.window), None
@@ -258,6 +263,4 @@ def plan_attention(
         limits.check_count("max_requests", maxima.requests, limits.MAX_REQUESTS, "requests")
     page = None if block_table is None else page_size
     geometry = make_geometry((num_q_heads, num_kv_heads), head_dim, dtype, page, causal, window, device)
-    plan = Plan(geometry, page_size, device, maxima)
-    plan.update(cu_seqlens_q, seqused_k, block_table)
-    return plan
+    return Plan(geometry, page_size, device, maxima, read_batch(cu_seqlens_q, seqused_k, block_table, causal))

@@ -32,6 +32,8 @@ def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
     tile, page = geometry.shape.tile, geometry.shape.page
     if batch.table is None or page is None or len(batch.keys) < 2:
         return None
+    if not (-batch.fresh % geometry.chain_tokens * WORTHWHILE >= batch.fresh * (1 - WORTHWHILE)).any():
+        return None  # every request all but fills its own tiles of rows
     cached = batch.keys - batch.fresh
     first = np.maximum(cached - (geometry.reach - 1), 0) // tile
     # Every row sees the whole of these tiles, but for its window, and has a later tile of its own.

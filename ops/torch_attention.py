@@ -15,63 +15,77 @@ from prefixattn.ops.call import Call
 from prefixattn.ops.checks import FP8
 
 KEY_ELEMENTS = 1 << 19  # of one block of keys
+MIN_BLOCK_KEYS = 128
 SCORE_ELEMENTS = 1 << 20  # of one block of scores
 MAX_BLOCK_TOKENS = 128  # more would waste work above the causal diagonal
 LOWEST = torch.finfo(torch.float64).min
 
 
-def fill_empty(call: Call, start: int, end: int | None = None) -> None:
-    """Rows with no keys."""
-    call.out[start:end] = 0
+def fill_empty(call: Call) -> None:
+    """For a call with no keys at all."""
+    call.out.zero_()
     if call.lse is not None:
-        call.lse[start:end] = -math.inf if call.sinks is None else call.sinks
+        call.lse[:] = -math.inf if call.sinks is None else call.sinks
 
 
 def attend(call: Call, batch: Batch) -> None:
-    starts = batch.starts.tolist()
+    (tokens, q_heads, dim), kv_heads, starts = call.q.shape, call.k_cache.shape[2], batch.starts.tolist()
+    group, scaled = q_heads // kv_heads, call.k_cache.dtype == FP8
     shifts = [0] * len(batch.keys) if call.first_slot is None else call.first_slot.tolist()
-    for request, (start, end, keys, shift) in enumerate(zip(starts, starts[1:], batch.keys.tolist(), shifts)):
+    # Rows are [kv_heads, tokens * group, dim]. Each request's queries give way to its outputs.
+    rows = call.q.unflatten(1, (kv_heads, group)).transpose(0, 1)
+    rows = rows.to(torch.float64, memory_format=torch.contiguous_format).flatten(1, 2).mul_(call.scale)
+    if scaled:
+        rows *= scale_per_head(call.k_scale, call.k_scales, call.k_cache)[:, None, None]
+    wants_lse = call.lse is not None or call.sinks is not None
+    lse = rows.new_full((kv_heads, tokens * group, 1), -math.inf) if wants_lse else None
+    for request, (start, end, keys) in enumerate(zip(starts, [*starts[1:], tokens], [*batch.keys.tolist(), 0])):
+        own = slice(start * group, end * group)
         if end > start and keys:
-            _attend_request(call, request, slice(start, end), keys, shift)
+            _attend_request(call, request, rows[:, own], None if lse is None else lse[:, own], keys, shifts[request])
         elif end > start:
-            fill_empty(call, start, end)
-    if starts[-1] < len(call.q):
-        fill_empty(call, starts[-1])
+            rows[:, own] = 0
+
+    if lse is not None and call.sinks is not None:
+        keys_only, lse = lse, lse.logaddexp(call.sinks.double().view(kv_heads, group, 1).repeat(1, tokens, 1))
+        rows *= (keys_only - lse.clamp(min=LOWEST)).exp_()
+    if scaled:
+        rows *= scale_per_head(call.v_scale, call.v_scales, call.v_cache)[:, None, None]
+    call.out.unflatten(1, (kv_heads, group)).copy_(rows.view(kv_heads, tokens, group, dim).transpose(0, 1))
+    if lse is not None and call.lse is not None:
+        call.lse.view(tokens, kv_heads, group).copy_(lse.view(kv_heads, tokens, group).transpose(0, 1))
 
 
 def _gather(call: Call, request: int, first: int, last: int) -> list[Tensor]:
     """K and V in a request's slots, as float64 [kv_heads, slots, dim]."""
-    caches, size = (call.k_cache, call.v_cache), call.k_cache.shape[1]
-    if call.block_table is None:
-        found = [cache[request, first:last] for cache in caches]
-    elif first // size == (last - 1) // size:
-        found = [
-            cache[int(call.block_table[request, first // size]), first % size :][: last - first] for cache in caches
-        ]
-    elif size <= last - first:
-        pages = call.block_table[request, first // size : -(-last // size)]
-        found = [cache.index_select(0, pages).flatten(0, 1)[first % size :][: last - first] for cache in caches]
-    else:  # whole pages could be far larger than the block
-        edge = last // size * size
-        return [
-            torch.cat(pair, 1) for pair in zip(_gather(call, request, first, edge), _gather(call, request, edge, last))
-        ]
+    caches, size, table = (call.k_cache, call.v_cache), call.k_cache.shape[1], call.block_table
+    column, offset = divmod(first, size)
+    if table is None or offset + last - first <= size:
+        page = request if table is None else int(table[request, column])
+        found = [cache[page, offset : offset + last - first] for cache in caches]
+    elif size <= max(last - first, MIN_BLOCK_KEYS):
+        pages = table[request, column : -(-last // size)]
+        found = [cache.index_select(0, pages).flatten(0, 1)[offset : offset + last - first] for cache in caches]
+    else:  # two pages, which may be far larger than the block
+        halves = _gather(call, request, first, (column + 1) * size), _gather(call, request, (column + 1) * size, last)
+        return [torch.cat(pair, 1) for pair in zip(*halves)]
     return [part.transpose(0, 1).to(torch.float64, memory_format=torch.contiguous_format) for part in found]
 
 
-def _attend_request(call: Call, request: int, tokens: slice, keys: int, shift: int) -> None:
-    (_, _, kv_heads, dim), fresh = call.k_cache.shape, tokens.stop - tokens.start
-    group, cached, window = call.q.shape[1] // kv_heads, keys - fresh, call.window or keys + fresh
-    q = call.q[tokens].unflatten(1, (kv_heads, group)).transpose(0, 1)
-    q = q.to(torch.float64, memory_format=torch.contiguous_format).flatten(1, 2).mul_(call.scale)
-    if call.k_cache.dtype == FP8:
-        q *= scale_per_head(call.k_scale, call.k_scales, call.k_cache)[:, None, None]
-    # Running max, sum and output of each row, as [kv_heads, tokens * group, ...].
-    maxima, sums, acc = q.new_full((*q.shape[:2], 1), LOWEST), q.new_zeros(*q.shape[:2], 1), torch.zeros_like(q)
-    key_step = max(KEY_ELEMENTS // (kv_heads * dim), 128)
+def _attend_request(call: Call, request: int, q: Tensor, lse: Tensor | None, keys: int, shift: int) -> None:
+    """Replace `q` by the output, and fill `lse`."""
+    (kv_heads, row_count, dim), group = q.shape, call.q.shape[1] // q.shape[0]
+    cached, window = keys - row_count // group, call.window or keys + row_count
+    oldest, key_step = max(cached - window + 1, 0), max(KEY_ELEMENTS // (kv_heads * dim), MIN_BLOCK_KEYS)
     token_step = min(max(SCORE_ELEMENTS // (kv_heads * group * min(key_step, keys)), 32), MAX_BLOCK_TOKENS)
+    if online := keys - oldest > key_step or lse is not None:
+        maxima, sums, acc = (
+            q.new_full((kv_heads, row_count, 1), LOWEST),
+            q.new_zeros(kv_heads, row_count, 1),
+            torch.zeros_like(q),
+        )
 
-    for first in range(max(cached - window + 1, 0), keys, key_step):
+    for first in range(oldest, keys, key_step):
         last = min(first + key_step, keys)
         k, v = _gather(call, request, first + shift, last + shift)
         begin, stop = (max(first, cached), min(last + window - 1, keys)) if call.causal else (cached, keys)
@@ -81,24 +95,19 @@ def _attend_request(call: Call, request: int, tokens: slice, keys: int, shift: i
             rows, seen = slice((low - cached) * group, (high - cached) * group), slice(near - first, far - first)
             scores = torch.bmm(q[:, rows], k[:, seen].mT)
             _apply_options(call, scores.view(kv_heads, high - low, group, -1), low, near, window)
+            if not online:
+                q[:, rows] = torch.bmm(scores.softmax(2), v[:, seen])
+                continue
             old = maxima[:, rows]
             new = torch.maximum(old, scores.amax(2, keepdim=True))
             weights, rescale = scores.sub_(new).exp_(), (old - new).exp_()
             sums[:, rows].mul_(rescale).add_(weights.sum(2, keepdim=True))
             acc[:, rows].mul_(rescale).add_(torch.bmm(weights, v[:, seen]))
             old.copy_(new)
-
-    if call.sinks is not None or call.lse is not None:
-        lse = (maxima + sums.log()).view(kv_heads, fresh, group)
-        if call.sinks is not None:
-            lse = torch.logaddexp(lse, call.sinks.double().view(kv_heads, 1, group))
-            sums = (lse.view_as(maxima) - maxima).exp_()
-        if call.lse is not None:
-            call.lse[tokens].view(fresh, kv_heads, group).copy_(lse.transpose(0, 1))
-    acc /= sums
-    if call.v_cache.dtype == FP8:
-        acc *= scale_per_head(call.v_scale, call.v_scales, call.v_cache)[:, None, None]
-    call.out[tokens].unflatten(1, (kv_heads, group)).copy_(acc.view(kv_heads, fresh, group, dim).transpose(0, 1))
+    if online:
+        torch.div(acc, sums, out=q)
+    if lse is not None:
+        torch.add(maxima, sums.log(), out=lse)
 
 
 def _apply_options(call: Call, scores: Tensor, position: int, key: int, window: int) -> None:
