@@ -55,18 +55,13 @@ class PrefixCache:
         """How many leading tokens are cached, the last one included. It renews and counts nothing."""
         return self._tree.match(self._tenant(tenant).root, pack_tokens(tokens)).length
 
-    def acquire(
-        self, tokens: TokenIds, *, tenant: str | None = None, reserve: int = 0, max_cached: int | None = None
-    ) -> Lease:
+    def acquire(self, tokens: TokenIds, *, tenant: str | None = None, reserve: int = 0) -> Lease:
         """Leases pages for a prompt and for `reserve` tokens after it, evicting if it must.
 
-        The hit leaves at least the last token to compute, and is at most `max_cached`.
-        After `PoolBusyError` or `PoolFullError` nothing has changed.
+        The hit leaves at least the last token to compute. After `PoolBusyError` or `PoolFullError` nothing has changed.
         """
         check_count("reserve", reserve)
-        if max_cached is not None:
-            check_count("max_cached", max_cached)
-        return self._lease(self._tenant(tenant), pack_tokens(tokens), reserve, max_cached, None)
+        return self._lease(self._tenant(tenant), pack_tokens(tokens), reserve, None)
 
     def acquire_prefix(
         self, name: str, tokens: TokenIds, *, tenant: str | None = None, ttl: float | None = None
@@ -78,7 +73,7 @@ class PrefixCache:
         prefix = ExplicitPrefix(name, len(packed) // TOKEN_BYTES, ttl)
         if prefix.tokens < self.policy.min_tokens:
             raise ValueError(f"the prefix has {prefix.tokens} tokens, and min_tokens is {self.policy.min_tokens}")
-        return self._lease(owner, packed, 0, None, prefix)
+        return self._lease(owner, packed, 0, prefix)
 
     def refresh_prefix(self, name: str, *, tenant: str | None = None, ttl: float | None = None) -> ExplicitPrefix:
         """Starts the lifetime again: `ttl` seconds, or as long as before."""
@@ -139,15 +134,13 @@ class PrefixCache:
                 self._pins.remove(owner.name, name, Reason.CLEARED)
             self._tree.clear(owner.root, reason)
 
-    def _lease(
-        self, owner: Tenant, tokens: bytes, reserve: int, max_cached: int | None, prefix: ExplicitPrefix | None
-    ) -> Lease:
+    def _lease(self, owner: Tenant, tokens: bytes, reserve: int, prefix: ExplicitPrefix | None) -> Lease:
         length = len(tokens) // TOKEN_BYTES
         if not length:
             raise ValueError("tokens is empty; a prompt needs at least one token")
         match = self._tree.match(owner.root, tokens)
         usable = match.length if match.length >= self.policy.min_tokens else 0
-        cached = min(usable, length - 1, length if max_cached is None else max_cached)
+        cached = min(usable, length - 1)
         miss = self._explain(owner, tokens, match, cached)
         placement = self._place(owner, match, cached, length + reserve)
         self._pool.prompt_ends[placement.pages[(length - 1) // self.page_size]] = length

@@ -38,13 +38,13 @@ FLOAT32_TILE = Tile(64, 64, warps=8, stages=3, depth=32)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(rows: int, columns: int, element_size: int, sms: int) -> Tile:
+def choose_tile(rows: int, columns: int, element_size: int, sms: int, fewest_rows: int) -> Tile:
     """The tile that leaves the busiest SM the least to load."""
 
     def loads(tile: Tile) -> int:
         return -(-_count_programs(tile, rows, columns) // sms) * (tile.rows + tile.columns)
 
-    return FLOAT32_TILE if element_size == 4 else min(TILES, key=loads)
+    return FLOAT32_TILE if element_size == 4 else min((tile for tile in TILES if tile.rows >= fewest_rows), key=loads)
 
 
 def _count_programs(tile: Tile, rows: int, columns: int) -> int:
@@ -95,9 +95,8 @@ def _matmul_kernel(
     tl.store(out + row.to(tl.int64) * columns + column, total.to(out.dtype.element_ty), inside)
 
 
-def matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, sms: int) -> None:
+def matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, tile: Tile) -> None:
     (rows, inner), columns = x.shape, weight.shape[0]
-    tile = choose_tile(rows, columns, x.element_size(), sms)
     _matmul_kernel[(_count_programs(tile, rows, columns),)](
         *(x, weight, residual, out, rows, columns, inner),
         *(x.stride(0), weight.stride(0), 0 if residual is None else residual.stride(0)),

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prefixattn.ops.limits import check_dim
+
 # Settings that change the arithmetic, and the values that this Llama computes. The first is what an absent one means.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
     "model_type": ("llama",),
@@ -68,8 +70,7 @@ class LlamaConfig:
                 f"num_attention_heads must be a multiple of num_key_value_heads={self.num_key_value_heads}, "
                 f"got {self.num_attention_heads}"
             )
-        if self.head_dim % 8 or self.head_dim > 256:
-            raise ValueError(f"head_dim must be a multiple of 8, up to 256, got {self.head_dim}")
+        check_dim("head_dim", self.head_dim)
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "LlamaConfig":

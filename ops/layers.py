@@ -4,12 +4,17 @@ Each op computes in a wider type and rounds once: float32 in the Triton kernels,
 back ends alike, and float64 on the "torch" back end.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from prefixattn.ops.backends import sm_count, uses_kernels
+from prefixattn.ops import backends
+from prefixattn.ops.backends import uses_kernels
 from prefixattn.ops.checks import FLOATS, check_last_axis, check_tensor
 from prefixattn.ops.library import define_op
+from prefixattn.ops.tilings import fewest_rows
 
 # 8 MB of float64 weights at a time, which stay in the last-level cache. Smaller blocks make threads meet too often.
 _WIDENED_ELEMENTS = 1 << 20
@@ -69,13 +74,18 @@ def warm_up_matmul(weight: Tensor, max_rows: int, *, with_residual: bool = False
     """Compile every kernel that `matmul` can launch on this weight, for up to `max_rows` contiguous rows."""
     if not uses_kernels(backend, weight.device):
         return
-    from prefixattn.kernels.matmul import choose_tile
-
-    columns, inner = weight.shape
-    sms = sm_count(weight.device)
-    for rows in {choose_tile(n, columns, weight.element_size(), sms): n for n in range(max_rows, 0, -1)}.values():
+    (columns, inner), tile_for = weight.shape, _tile_chooser(weight)
+    for rows in {tile_for(n): n for n in range(max_rows, 0, -1)}.values():
         residual = weight.new_zeros(rows, columns) if with_residual else None
         matmul(weight.new_zeros(rows, inner), weight, residual=residual, backend=backend)
+
+
+def _tile_chooser(weight: Tensor) -> Callable[[int], Any]:
+    """The matmul's tile, by the number of rows."""
+    from prefixattn.kernels.matmul import choose_tile
+
+    gpu = backends.sm_count(weight.device), fewest_rows(backends.capability(weight.device))
+    return lambda rows: choose_tile(rows, len(weight), weight.itemsize, *gpu)
 
 
 def _check_input(x: Tensor, shape: list[str], halves: bool = False) -> None:
@@ -103,7 +113,7 @@ def _matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, bac
         from prefixattn.kernels.matmul import matmul as launch
 
         with torch.cuda.device_of(x):
-            launch(x, weight, residual, out, sm_count(x.device))
+            launch(x, weight, residual, out, _tile_chooser(weight)(len(x)))
         return
     # With many rows, narrow blocks would cost more in passes over x than they save.
     step = max(_WIDENED_ELEMENTS // x.shape[1], min(len(x), 512), 1)

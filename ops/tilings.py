@@ -14,6 +14,11 @@ class Tiling(NamedTuple):
     registers: int | None = None  # left to itself, ptxas gives float32 64 and spills the rest
 
 
+def fewest_rows(capability: int) -> int:
+    """In a tile that must match a taller one's bits. mma.sync is known to agree with wgmma, but not with tcgen05."""
+    return WARPGROUP_ROWS if 100 <= capability < 120 else NARROW_ROWS
+
+
 def plain_tilings(shape: Shape, q_bytes: int, cache_bytes: int, capability: int) -> tuple[Tiling, Tiling]:
     """For wide and for narrow items. Both must add a dot's products in the same groups, or bits would move."""
     row_bytes = shape.width * q_bytes
@@ -24,7 +29,6 @@ def plain_tilings(shape: Shape, q_bytes: int, cache_bytes: int, capability: int)
     roomy = capability == 80 or 90 <= capability < 120
     stages = 2 if roomy or shape.tile * shape.width * cache_bytes <= 16 << 10 else 1
     rows = ITEM_ROWS if row_bytes <= 256 else WARPGROUP_ROWS
-    # mma.sync and wgmma are known to agree on 16-bit operands. Widening FP8 in registers makes mma.sync interleave
-    # keys between instructions, and nothing is known of tcgen05, so there both tilings take the same instruction.
-    alike = 100 <= capability < 120 or (capability == 90 and cache_bytes == 1)
-    return Tiling(rows, rows // 16, stages), Tiling(WARPGROUP_ROWS if alike else NARROW_ROWS, 4, stages)
+    # Widening FP8 in registers makes mma.sync interleave keys between instructions, which wgmma does not.
+    narrow_rows = WARPGROUP_ROWS if capability == 90 and cache_bytes == 1 else fewest_rows(capability)
+    return Tiling(rows, rows // 16, stages), Tiling(narrow_rows, 4, stages)

@@ -77,12 +77,6 @@ def test_the_longest_of_many_partial_matches_wins():
     assert serve(cache, text(1, 30)).cached == 11
 
 
-def test_max_cached_lowers_the_hit():
-    cache = make()
-    serve(cache, text(1, 60))
-    assert serve(cache, text(1, 60), max_cached=19).usage == Usage(60, 19, 0)
-
-
 def test_the_next_turn_reuses_generated_tokens_and_wastes_no_page():
     cache, conversation = make(), []
     for turn in range(1, 30):
