@@ -20,7 +20,7 @@ from prefixattn.kernels.records import (
 from prefixattn.ops import backends, limits
 
 BOUNDS = segment_start(np.arange(80))  # past the longest context in the smallest tiles
-SEGMENT_OF = np.repeat(np.arange(len(BOUNDS) - 1), np.diff(BOUNDS))
+SEGMENT_OF = np.repeat(np.arange(len(BOUNDS) - 1, dtype=np.int32), np.diff(BOUNDS))
 
 
 class Geometry(NamedTuple):

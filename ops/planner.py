@@ -34,13 +34,13 @@ def plan_work(batch: Batch, geometry: Geometry, *, share: bool = True, split: bo
     sharing = find_sharing(batch, geometry) if share else None
     chains = make_chains(batch, geometry, sharing)
     # Where each chain's folded piece ends, which cutting moves forward.
-    fold_ends = chains.records[COLUMN.end].copy()
-    spare_slots = geometry.slot_budget - (int(_slot_counts(chains, fold_ends, geometry)[1].sum()) if sharing else 0)
+    fold_ends = chains.fields.end.copy()
+    spare_slots = (geometry.slot_budget - (sharing.slots if sharing else 0)) * split
 
     queued, queue_sizes, ranked, any_cut = [], [], [], False
     rank_sizes: list[int] = []
-    for records, origin in _waves(chains.records) if sharing else [(chains.records, np.arange(len(fold_ends)))]:
-        dealt = deal(Item(*records), geometry, spare_slots * split)
+    for records, origin in _waves(chains) if sharing else [(chains.records, np.arange(len(fold_ends)))]:
+        dealt = deal(Item(*records), geometry, spare_slots)
         items = records.T.take(dealt.chain, 0)
         item = Item(*items.T)
         item.head[:] = dealt.copy * geometry.shape.gang
@@ -67,20 +67,21 @@ def plan_work(batch: Batch, geometry: Geometry, *, share: bool = True, split: bo
     entry.token[:], entry.position[:] = chains.tokens, chains.positions
     if sharing or any_cut:
         first_segments, counts = _slot_counts(chains, fold_ends, geometry)
-        first_slots, merged = counts.cumsum() - counts, counts.nonzero()[0]
-        entry.slot_base[:] = first_slots - first_segments
-        merges = np.array(Merge(chains.tokens[merged], first_slots[merged], counts[merged]), np.int32).T
-        slots = int(first_slots[-1] + counts[-1])
+        merged = (counts > 0).nonzero()[0]
+        counts = counts[merged]
+        first_slots, slots = counts.cumsum() - counts, int(counts.sum())
+        entry.slot_base[merged] = first_slots - first_segments[merged]
+        merges = np.array(Merge(chains.tokens[merged], first_slots, counts), np.int32).T
     queues = np.concatenate(queued), np.concatenate(queue_sizes)
     return Work(*queues, np.concatenate(ranked), rank_sizes, entries, merges, slots, sharing is not None)
 
 
-def _waves(records: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def _waves(chains: Chains) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each wave's records, and the chains that they come from.
 
     A chain that starts inside a segment needs the state that a shared run leaves there, so it waits a wave.
     """
-    chain = Item(*records)
+    records, chain = chains.records, chains.fields
     segment = SEGMENT_OF[chain.start]
     late = ((chain.start != BOUNDS[segment]) & (chain.folds == 0)).nonzero()[0]
     if not len(late):
@@ -94,11 +95,11 @@ def _waves(records: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def _slot_counts(chains: Chains, fold_ends: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
-    """Per entry, the segment of its first partial state, and how many it has: none if one item covers it."""
-    chain, own = Item(*chains.records), chains.own
+    """Per entry, the segment of its first partial state, and how many it has: 0 or less if one item covers it."""
+    chain, own = chains.fields, chains.own
     sizes, folding = chain.rows // geometry.shape.group, chain.folds.nonzero()[0]
     folding = folding[chain.first_entry[folding].argsort()]
     first = SEGMENT_OF[fold_ends[folding] - 1].repeat(sizes[folding])
     split = (chain.whole[:own] == 0) | (fold_ends[:own] < chain.end[:own])
     ends = np.where(split, SEGMENT_OF[chain.end[:own] - 1] + 1, 0).repeat(sizes[:own])
-    return first, np.maximum(ends - first, 0)
+    return first, ends - first

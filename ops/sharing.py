@@ -25,6 +25,7 @@ class Run(NamedTuple):
 class Sharing(NamedTuple):
     order: np.ndarray  # all requests, so that each run's lie together
     runs: list[Run]  # a run comes before those that continue it
+    slots: int  # the most partial states that they can cost
 
 
 def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
@@ -57,7 +58,7 @@ def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
             if run.folds
         )
         if slots <= budget:
-            return Sharing(order, runs) if runs else None
+            return Sharing(order, runs, slots) if runs else None
         count = int(count * min(budget / slots, 0.9))
     return None
 
