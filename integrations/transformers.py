@@ -66,14 +66,19 @@ def _same(a: Any, b: Any) -> bool:
 
 def _check_pattern(mask_function: Callable, causal: bool, window: int | None, **arguments: Any) -> None:
     """A function that is not the plain one may still give the plain mask: an overlay for images, given text alone."""
-    from transformers import masking_utils as masks
+    from transformers.masking_utils import (
+        bidirectional_mask_function,
+        causal_mask_function,
+        sdpa_mask,
+        sliding_window_causal_mask_function,
+    )
 
-    plain = masks.causal_mask_function if causal else masks.bidirectional_mask_function
-    plain = masks.sliding_window_causal_mask_function(window) if window is not None else plain
+    plain = causal_mask_function if causal else bidirectional_mask_function
+    plain = sliding_window_causal_mask_function(window) if window is not None else plain
     # torch.compile cannot look into a closure.
     if not (mask_function is plain if torch.compiler.is_compiling() else _same(mask_function, plain)):
         arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        both: list[Any] = [masks.sdpa_mask(mask_function=function, **arguments) for function in (mask_function, plain)]
+        both: list[Any] = [sdpa_mask(mask_function=function, **arguments) for function in (mask_function, plain)]
         _require(torch.eq(*both).all(), "this mask: it has packed sequences, chunks, a two-sided window or an overlay")
 
 

@@ -10,9 +10,9 @@ from prefixattn.ops.batch import Batch, check_pages, check_pool, read_batch
 from prefixattn.ops.caches import Scale, check_scale_values, split_scale
 from prefixattn.ops.call import SCHEMA, SETTINGS, TENSORS, Call, check_call
 from prefixattn.ops.checks import describe, refuse_gradients
-from prefixattn.ops.geometry import Geometry, make_geometry
+from prefixattn.ops.geometry import make_geometry
 from prefixattn.ops.library import define_op, remember
-from prefixattn.ops.plan import Plan
+from prefixattn.ops.plan import Plan, Sizes
 
 
 def _choose_backend(call: Call) -> str:
@@ -34,40 +34,20 @@ def _choose_backend(call: Call) -> str:
     return "triton" if reason else "hopper"
 
 
-def _refuse_plan(plan: Plan, geometry: Geometry, device: torch.device) -> None:
-    def facts(of: Geometry, device: torch.device) -> dict[str, object]:
-        shape = of.shape
-        return {
-            "num_q_heads": shape.kv_heads * shape.group,
-            "num_kv_heads": shape.kv_heads,
-            "head_dim": shape.dim,
-            "page_size": shape.page or "dense",
-            "causal": shape.causal,
-            "window": of.window,
-            "dtype": "float32" if shape.tile < 128 and shape.dim <= 128 else "16 bits",
-            "device": device,
-            "SMs": of.workers,
-        }
-
-    made, needed = facts(plan.geometry, plan.device), facts(geometry, device)
-    name = next(name for name in made if made[name] != needed[name])
-    raise ValueError(f"plan was made for {name}={made[name]}, and this call has {name}={needed[name]}")
-
-
 class _Prepared:
     """What follows from a call's sizes, strides and settings, worked out once for all the layers that repeat them."""
 
     def __init__(self, call: Call) -> None:
         check_call(call)
-        (self.tokens, q_heads, dim), (self.pool, _, kv_heads, _) = call.q.shape, call.k_cache.shape
-        self.device, self.requests, self.slots = call.q.device, call.seqused_k.shape[0], call.slots
+        (tokens, q_heads, dim), (pool, _, kv_heads, _) = call.q.shape, call.k_cache.shape
+        self.device, self.sizes = call.q.device, Sizes(tokens, len(call.seqused_k), call.slots, pool)
         self.geometry = make_geometry(
             (q_heads, kv_heads), dim, call.q.dtype, call.page, call.causal, call.window, self.device
         )
         backend = _choose_backend(call)
         self.host_sees = backend == "torch" or self.device.type == "cpu"
         self.on_gpu = self.device.type == "cuda"
-        self.idle = not (self.tokens and self.requests and self.slots and self.pool)
+        self.idle = not all(self.sizes)
         self.launches = None
         if backend != "torch" and not self.idle:
             from prefixattn.ops.kernel_args import on_device
@@ -79,13 +59,11 @@ class _Prepared:
         plan, schedule, shifted = None, None, call.first_slot is not None
         if call.plan is not None:
             plan = Plan.of(call.plan)
-            if plan.geometry != self.geometry or plan.device != self.device:
-                _refuse_plan(plan, self.geometry, self.device)
-            plan.check_call(self.tokens, self.requests, self.slots, self.pool, shifted)
+            plan.check_call(self.geometry, self.device, self.sizes, shifted)
             # Equal pages hold the same positions only if nothing shifts them.
             schedule = None if shifted and plan.shares else plan.schedule
             if self.on_gpu and torch.cuda.is_current_stream_capturing():
-                plan.captured = True
+                plan.captured.add(self.sizes)
         batch = self._read_batch(call, plan) if self.host_sees else None
         if self.launches:
             self.on_device(self.device, self.launches.run, call, schedule)
@@ -96,10 +74,10 @@ class _Prepared:
 
     def _read_batch(self, call: Call, plan: Plan | None) -> Batch:
         batch = read_batch(call.cu_seqlens_q, call.seqused_k, call.block_table, call.causal)
-        if batch.starts[-1] > self.tokens:
-            raise ValueError(f"cu_seqlens_q ends at {batch.starts[-1]}, and q has {self.tokens} tokens")
+        if batch.starts[-1] > self.sizes.tokens:
+            raise ValueError(f"cu_seqlens_q ends at {batch.starts[-1]}, and q has {self.sizes.tokens} tokens")
         first_slot = None if call.first_slot is None else call.first_slot.cpu().numpy()
-        check_pool(check_pages(batch, call.k_cache.shape[1], self.geometry.window, first_slot), self.pool)
+        check_pool(check_pages(batch, call.k_cache.shape[1], self.geometry.window, first_slot), self.sizes.pages)
         check_scale_values("k_scale", call.k_scales)
         check_scale_values("v_scale", call.v_scales)
         if plan:

@@ -75,6 +75,7 @@ def check_call(call: Call) -> None:
     limits.check_count("q", tokens, limits.MAX_TOKENS, "tokens")
     check_caches(call.k_cache, call.v_cache, "q", q)
     pool, _, kv_heads, _ = call.k_cache.shape
+    limits.check_count("k_cache", pool, limits.MAX_PAGES, "pages")
     limits.check_heads("q", q_heads, "k_cache", kv_heads)
     requests = check_batch_tensors(call.cu_seqlens_q, call.seqused_k, call.block_table, device)
     if call.block_table is None and pool != requests:

@@ -1,14 +1,14 @@
 """The sizes that the attention ops accept."""
 
-from prefixattn.kernels.records import MAX_CONTEXT
+from prefixattn.kernels import records
 
+MAX_CONTEXT = records.MAX_CONTEXT
 MAX_REQUESTS = 4096
 MAX_TOKENS = 1 << 24  # fresh tokens in one call; the planners count slots in int32
+MAX_PAGES = (1 << 31) - 1
 MAX_GROUP = 64
 MAX_DIM = 256
 WORKSPACE_BYTES = 256 << 20  # of partial states; past it the planners share and split less
-
-__all__ = ["MAX_CONTEXT", "MAX_DIM", "MAX_GROUP", "MAX_REQUESTS", "MAX_TOKENS", "WORKSPACE_BYTES"]
 
 
 def check_dim(name: str, dim: int) -> None:

@@ -10,6 +10,7 @@ from prefixattn import ops
 from prefixattn.bench.batches import Format, int32, make_inputs, own
 from prefixattn.kernels import launch
 from prefixattn.ops import backends
+from prefixattn.ops.plan import Sizes
 
 NAMES = "q", "k_cache", "v_cache", "cu_seqlens_q", "seqused_k", "block_table"
 
@@ -49,6 +50,7 @@ def host_backend(request):
         ({"q": zeros(3, 4, 60), **caches(3, 16, 2, 60)}, "q: the head dim must be a multiple of 8"),
         ({"q": zeros(3, 4, 264), **caches(3, 16, 2, 264)}, "up to 256"),
         ({"k_cache": zeros(3, 16, 2, 32)}, "k_cache must have shape"),
+        (dict.fromkeys(NAMES[1:3], zeros(1, 16, 2, 64).expand(2**31, -1, -1, -1)), "k_cache: 2147483648 pages"),
         ({"v_cache": zeros(4, 16, 2, 64)}, "v_cache must have shape"),
         ({"k_cache": zeros(3, 16, 2, 64, dtype=torch.float16)}, "k_cache must have dtype"),
         ({"v_cache": zeros(3, 16, 2, 64).to("meta")}, "v_cache must be on cpu"),
@@ -150,11 +152,14 @@ def test_an_update_that_a_captured_graph_would_miss_is_refused(inputs):
     exact, fixed, wider = inputs.plan(), inputs.plan(max_tokens=3), inputs.block_table.repeat(1, 2)
     for plan in exact, fixed:
         plan.update(*inputs.args[3:5], wider)
-        plan.captured = True
+        plan.captured.add(Sizes(tokens=2, requests=2, slots=64, pages=3))
     with pytest.raises(ValueError, match="only if it has max_tokens"):
         exact.update(*inputs.args[3:])
     with pytest.raises(ValueError, match="block_table: 8 columns"):
         fixed.update(*inputs.args[3:5], wider.repeat(1, 2))
+    with pytest.raises(ValueError, match=r"needs Sizes\(tokens=3"):
+        fixed.update(*inputs.args[3:])
+    fixed.update(int32([0, 1, 2]), *inputs.args[4:])
 
 
 @pytest.mark.parametrize(
