@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -11,8 +12,9 @@ CODE = {name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S
 
 
 @pytest.mark.parametrize("name", [name for name, blocks in CODE.items() if blocks])
-def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
+def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    request.addfinalizer(lambda: torch.set_default_device(None))
     namespace = {"__name__": "__main__"}
     for index, block in enumerate(CODE[name], 1):
         exec(compile(block, f"{name}, block {index}", "exec"), namespace)
