@@ -34,13 +34,13 @@ def deal(chains: Item, geometry: Geometry, spare_slots: int) -> Deal:
 
     if count >= gangs:
         # Many even chains need no cuts and no search: they go to the gangs back and forth, longest first.
-        # Head by head is tried first, with less tolerance, since it keeps keys in L2.
+        # Head by head is tried first, since it keeps keys in L2.
         ranks = np.arange(count)
         gang = np.minimum(turn := ranks % (2 * gangs), 2 * gangs - 1 - turn)
         for by_head in (True, False)[copies == 1 :]:
             copy, rank = np.divmod(ranks, len(order)) if by_head else np.divmod(ranks, copies)[::-1]
             chain = order[rank]
-            if np.bincount(gang, dealt := costs[chain]).max() <= target - by_head * ITEM_COST:
+            if np.bincount(gang, dealt := costs[chain]).max() <= target - ITEM_COST:
                 return _by_gang(np.array([gang, chain, copy]), gangs)
         # So do the first rounds of uneven ones, as long as they leave each gang room for the longest.
         early = int(dealt[::gangs].cumsum().searchsorted(target - dealt[0])) * gangs // copies
