@@ -65,6 +65,11 @@ class Shape(NamedTuple):
     slot_size: int  # floats in one token's partial state: [heads, dim] values, then [heads, 2] of max and sum
 
 
+def power_of_two(size: int) -> int:
+    """The least that holds `size`, as a block's sides must be."""
+    return 1 << (size - 1).bit_length()
+
+
 def tile_size(dim: int, element_bytes: int) -> int:
     """Keys per tile. It is part of the arithmetic, so no GPU, kernel or batch has a say in it."""
     return 128 if dim <= 128 and element_bytes <= 2 else 64

@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixattn.kernels.records import power_of_two
+
 TILE_ELEMENTS = 4096  # two 16-byte loads for each thread of eight warps
 
 
 def _launch(kernel: triton.JITFunction, rows: int, width: int, *args: object, split_rows: bool = False) -> None:
     """With `split_rows`, a second axis of the grid walks along the rows; without it, each program does."""
-    columns = min(1 << (width - 1).bit_length(), TILE_ELEMENTS)
+    columns = min(power_of_two(width), TILE_ELEMENTS)
     tile_rows = TILE_ELEMENTS // columns
     grid = (-(-rows // tile_rows), -(-width // columns) if split_rows else 1)
     kernel[grid](*args, rows, WIDTH=width, ROWS=tile_rows, COLUMNS=columns, num_warps=8, enable_fp_fusion=False)

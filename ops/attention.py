@@ -50,10 +50,9 @@ class _Prepared:
         self.idle = not all(self.sizes)
         self.launches = None
         if backend != "torch" and not self.idle:
-            from prefixattn.ops.kernel_args import on_device
             from prefixattn.ops.launches import Launches
 
-            self.launches, self.on_device = Launches(call, backend, self.geometry), on_device
+            self.launches = Launches(call, backend, self.geometry)
 
     def run(self, call: Call) -> None:
         plan, schedule, shifted = None, None, call.first_slot is not None
@@ -66,7 +65,7 @@ class _Prepared:
                 plan.captured.add(self.sizes)
         batch = self._read_batch(call, plan) if self.host_sees else None
         if self.launches:
-            self.on_device(self.device, self.launches.run, call, schedule)
+            self.launches(call, schedule)
         elif batch and not self.idle:
             torch_attention.attend(call, batch)
         else:

@@ -80,14 +80,13 @@ def check_call(call: Call) -> None:
     requests = check_batch_tensors(call.cu_seqlens_q, call.seqused_k, call.block_table, device)
     if call.block_table is None and pool != requests:
         raise ValueError(f"with no block_table, k_cache needs one page per request: {requests}, got {pool}")
+    for name in "q", "cu_seqlens_q", "seqused_k":
+        check_last_axis(name, getattr(call, name))
     for name, shape, dtypes in (
-        ("q", q.shape, FLOATS),
         ("out", q.shape, [q.dtype]),
         ("lse", [tokens, q_heads], [torch.float32]),
         ("sinks", [q_heads], [torch.float32]),
         ("alibi_slopes", [q_heads], [torch.float32]),
-        ("cu_seqlens_q", [requests + 1], INT32),
-        ("seqused_k", [requests], INT32),
         ("first_slot", [requests], INT32),
     ):
         if (tensor := getattr(call, name)) is not None:

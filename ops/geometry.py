@@ -14,6 +14,7 @@ from prefixattn.kernels.records import (
     Item,
     Merge,
     Shape,
+    power_of_two,
     segment_start,
     tile_size,
 )
@@ -83,7 +84,7 @@ def make_geometry(
         group=q_heads // kv_heads,
         gang=math.gcd(kv_heads, workers),
         dim=dim,
-        width=max(16, 1 << (dim - 1).bit_length()),
+        width=max(16, power_of_two(dim)),
         tile=tile_size(dim, dtype.itemsize),
         page=page,
         causal=causal,

@@ -95,6 +95,9 @@ class Launches:
         v_scale = kernel_args.scale(call.v_scale, call.v_scales, call.v_cache.dtype)
         return Options(*self.options[:3], call.sinks, call.alibi_slopes, *k_scale, *v_scale)
 
+    def __call__(self, call: Call, planned: Schedule | None) -> None:
+        kernel_args.on_device(self.device, self.run, call, planned)
+
     def run(self, stream: int, call: Call, planned: Schedule | None) -> None:
         kernels, options, tokens = self.kernels, self._options(call), self.tokens
         records, waves, merges, slots = planned or plan_on_device(

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from prefixattn.kernels.records import power_of_two
 from prefixattn.ops import backends
 from prefixattn.ops.checks import FLOATS, check_last_axis, check_tensor, refuse_gradients
 from prefixattn.ops.library import define_op
@@ -28,13 +29,13 @@ def _merge_states(
 
     if backends.uses_kernels(backend, device) and out.numel():
         from prefixattn.kernels.merge import merge_results
-        from prefixattn.ops.kernel_args import on_device, rows
+        from prefixattn.ops.kernel_args import rows
 
-        width = 1 << (dim - 1).bit_length()
+        width = power_of_two(dim)
         block = max(2048 // width, 1)
         arguments = rows(out_a), rows(out_b), lse_a, lse_b, *lse_a.stride(), *lse_b.stride(), out, lse, tokens * heads
-        launch = merge_results[(-(-tokens * heads // block),)]
-        on_device(device, lambda _: launch(*arguments, heads, dim, width, block, enable_fp_fusion=False))
+        with torch.cuda.device_of(out):
+            merge_results[(-(-tokens * heads // block),)](*arguments, heads, dim, width, block, enable_fp_fusion=False)
     else:
         total = torch.logaddexp(lse_a.double(), lse_b.double())
         # An empty state's output may be anything.

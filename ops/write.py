@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from prefixattn.kernels.records import power_of_two
 from prefixattn.ops import backends
 from prefixattn.ops.caches import Scale, check_caches, check_scale, check_scale_values, scale_per_head, split_scale
 from prefixattn.ops.checks import FLOATS, FP8, check_last_axis, check_tensor, describe, refuse_gradients
@@ -43,8 +44,8 @@ def _kernel_writer(k: _Side, v: _Side) -> _Writer:
     from prefixattn.ops import kernel_args
 
     (tokens, heads, dim), (pool, page_size, _, _) = k.rows.shape, k.cache.shape
-    width = 1 << (dim - 1).bit_length()
-    block = min(1 << (heads - 1).bit_length(), 1024 // width)  # 16 bytes to a thread
+    width = power_of_two(dim)
+    block = min(power_of_two(heads), 1024 // width)  # 16 bytes to a thread
     launcher, device = Launcher(write, heads, block, dim, width), k.rows.device
     strides = [(side.rows.stride()[:2], kernel_args.byte_strides(side.cache)) for side in (k, v)]
 
