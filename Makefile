@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SOURCES := $(sort $(shell find base bench cache cli integrations kernels model ops reference replay -name '*.py'))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench always
 
 demo: $(VENV)/.model
 	$(BIN)/prefixattn demo
@@ -13,9 +14,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@mkdir -p build/types/prefixattn
-	@for marker in */py.typed; do ln -sfn ../../../$${marker%/*} build/types/prefixattn/$${marker%/*}; done
-	MYPYPATH=build/types $(BIN)/mypy -p prefixattn
+	$(BIN)/mypy -p prefixattn
 
 bench: $(VENV)/.dev
 	$(BIN)/pytest bench
@@ -23,7 +22,10 @@ bench: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp per extra: .model, .dev.
-$(VENV)/.%: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
+# A strict editable install is a tree of links, which editors and mypy can follow. A new file needs a new link.
+$(VENV)/sources: always | $(BIN)/python
+	@echo $(SOURCES) | cmp -s - $@ || echo $(SOURCES) > $@
+
+$(VENV)/.model $(VENV)/.dev: $(VENV)/.%: pyproject.toml setup.py $(VENV)/sources
+	$(BIN)/pip install --quiet --editable '.[$*]' --config-settings editable_mode=strict
 	@touch $@

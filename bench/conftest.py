@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from prefixattn.bench.session import Session
+from prefixattn.bench.harness.session import Session
 from prefixattn.cli.bench import Choice, add_arguments, choose_cases
 
 CHOICE, SESSION = pytest.StashKey[Choice](), pytest.StashKey[Session]()

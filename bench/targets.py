@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from prefixattn.bench.records import Result, Row
+from .harness.records import Result, Row
 
 
 class Figure(NamedTuple):

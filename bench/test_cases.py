@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
-from prefixattn.bench.records import Case
-from prefixattn.bench.session import Session
+from prefixattn.bench.harness.records import Case
+from prefixattn.bench.harness.session import Session
 
 _elapsed = [0.0]
 

@@ -14,14 +14,14 @@
 Leaving the block without `finish` frees the pages and counts nothing. The cache is not thread-safe.
 """
 
-from prefixattn.cache.explicit import ExplicitPrefix
-from prefixattn.cache.lease import Lease, PageCopy
-from prefixattn.cache.misses import Miss, Reason
-from prefixattn.cache.policy import Alert, CachePolicy
-from prefixattn.cache.prefix_cache import PoolBusyError, PoolFullError, PrefixCache
-from prefixattn.cache.prices import PRICES, Price
-from prefixattn.cache.stats import Stats
-from prefixattn.cache.usage import Usage
+from .explicit import ExplicitPrefix
+from .lease import Lease, PageCopy
+from .misses import Miss, Reason
+from .policy import Alert, CachePolicy
+from .prefix_cache import PoolBusyError, PoolFullError, PrefixCache
+from .prices import PRICES, Price
+from .stats import Stats
+from .usage import Usage
 
 __all__ = [
     "PRICES",

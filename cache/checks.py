@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
@@ -26,11 +26,6 @@ def pack_tokens(tokens: TokenIds) -> bytes:
         return array("I", tokens).tobytes()  # three times as fast as numpy on a list
     except (TypeError, OverflowError) as error:
         raise ValueError(f"{wanted}: {error}") from None
-
-
-def check_count(name: str, value: object, least: int = 0) -> None:
-    if not isinstance(value, int | Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
 
 
 def check_ttl(ttl: object) -> None:

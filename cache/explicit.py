@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from prefixattn.cache.misses import Reason
-from prefixattn.cache.pool import Pages
-from prefixattn.cache.tree import Node, PrefixTree
+from .misses import Reason
+from .pool import Pages
+from .tree import Node, PrefixTree
 
 
 @dataclass(frozen=True)

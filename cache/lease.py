@@ -3,14 +3,16 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from prefixattn.cache.checks import TOKEN_BYTES, TokenIds, check_count, pack_tokens
-from prefixattn.cache.explicit import ExplicitPrefix, Pins
-from prefixattn.cache.misses import Miss
-from prefixattn.cache.policy import CachePolicy
-from prefixattn.cache.pool import NO_PAGES, Pages
-from prefixattn.cache.stats import Meter
-from prefixattn.cache.tree import Node, PrefixTree
-from prefixattn.cache.usage import Usage
+from prefixattn.counts import check_count
+
+from .checks import TOKEN_BYTES, TokenIds, pack_tokens
+from .explicit import ExplicitPrefix, Pins
+from .misses import Miss
+from .policy import CachePolicy
+from .pool import NO_PAGES, Pages
+from .stats import Meter
+from .tree import Node, PrefixTree
+from .usage import Usage
 
 
 class PageCopy(NamedTuple):

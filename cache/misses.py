@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from zlib import crc32
 
-from prefixattn.cache.checks import TOKEN_BYTES
+from .checks import TOKEN_BYTES
 
 
 class Reason(str, Enum):

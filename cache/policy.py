@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from prefixattn.cache.checks import check_count, check_ttl
-from prefixattn.cache.misses import Miss
+from prefixattn.counts import check_count
+
+from .checks import check_ttl
+from .misses import Miss
 
 
 @dataclass(frozen=True)

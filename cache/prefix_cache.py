@@ -5,15 +5,17 @@ import math
 
 import numpy as np
 
-from prefixattn.cache.checks import TOKEN_BYTES, TokenIds, check_count, check_tenant, check_ttl, pack_tokens
-from prefixattn.cache.explicit import ExplicitPrefix, Pins
-from prefixattn.cache.lease import Lease, Placement, Tenant
-from prefixattn.cache.misses import History, Miss, Reason
-from prefixattn.cache.policy import CachePolicy
-from prefixattn.cache.pool import NO_PAGES, NOBODY, PagePool, Pages, join
-from prefixattn.cache.stats import Meter, Stats
-from prefixattn.cache.tree import Match, Node, PrefixTree
-from prefixattn.cache.usage import Usage
+from prefixattn.counts import check_count
+
+from .checks import TOKEN_BYTES, TokenIds, check_tenant, check_ttl, pack_tokens
+from .explicit import ExplicitPrefix, Pins
+from .lease import Lease, Placement, Tenant
+from .misses import History, Miss, Reason
+from .policy import CachePolicy
+from .pool import NO_PAGES, NOBODY, PagePool, Pages, join
+from .stats import Meter, Stats
+from .tree import Match, Node, PrefixTree
+from .usage import Usage
 
 
 class PoolFullError(ValueError):

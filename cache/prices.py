@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from prefixattn.cache.usage import Usage
+from .usage import Usage
 
 
 @dataclass(frozen=True)

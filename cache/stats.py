@@ -3,9 +3,9 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from prefixattn.cache.misses import Miss, Reason
-from prefixattn.cache.policy import Alert, CachePolicy
-from prefixattn.cache.usage import Usage
+from .misses import Miss, Reason
+from .policy import Alert, CachePolicy
+from .usage import Usage
 
 
 @dataclass(frozen=True)

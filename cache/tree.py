@@ -7,9 +7,9 @@ from zlib import crc32
 
 import numpy as np
 
-from prefixattn.cache.checks import TOKEN_BYTES
-from prefixattn.cache.misses import History, Reason
-from prefixattn.cache.pool import NO_PAGES, PagePool, Pages, join
+from .checks import TOKEN_BYTES
+from .misses import History, Reason
+from .pool import NO_PAGES, PagePool, Pages, join
 
 
 class Node:

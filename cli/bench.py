@@ -9,11 +9,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from prefixattn.bench.records import SUITES, Case
+from prefixattn.bench.harness.records import SUITES, Case
+from prefixattn.counts import check_count
 
 if TYPE_CHECKING:
-    from prefixattn.bench.attention import Attention
-    from prefixattn.bench.session import Settings
+    from prefixattn.bench.cases.attention import Attention
+    from prefixattn.bench.harness.session import Settings
 
 
 def count(text: str) -> int:
@@ -86,9 +87,9 @@ class Choice(NamedTuple):
 def _shape(args: argparse.Namespace) -> "Attention | None":
     import torch
 
-    from prefixattn.bench.attention import Attention
     from prefixattn.bench.batches import Format, Request
-    from prefixattn.ops import limits
+    from prefixattn.bench.cases.attention import Attention
+    from prefixattn.ops.checks import limits
 
     if all(getattr(args, name) is None for name in (*SHAPE, "dtype", "fp8")):
         return None
@@ -99,8 +100,8 @@ def _shape(args: argparse.Namespace) -> "Attention | None":
     )
     if shared > cached:
         raise ValueError(f"--shared counts among --cached, so it must be at most {cached}, got {shared}")
-    limits.check_count("--cached plus --fresh", cached + fresh, limits.MAX_CONTEXT, "tokens")
-    limits.check_count("--requests", requests, limits.MAX_REQUESTS, "requests")
+    check_count("--cached plus --fresh", cached + fresh, most=limits.MAX_CONTEXT, of="tokens")
+    check_count("--requests", requests, most=limits.MAX_REQUESTS, of="requests")
     limits.check_heads("--q-heads", q_heads, "--kv-heads", kv_heads)
     limits.check_dim("--dim", dim)
     format = Format(q_heads, kv_heads, dim, page, getattr(torch, args.dtype or "bfloat16"), bool(args.fp8))
@@ -112,10 +113,10 @@ def choose_cases(args: argparse.Namespace) -> Choice:
     """Refuses bad arguments before anything is written or run."""
     import torch
 
-    from prefixattn.bench.rig import MIN_ROUNDS
-    from prefixattn.bench.session import Settings, why_too_large
-    from prefixattn.bench.steps import TYPICAL_STEPS, draw_steps
-    from prefixattn.bench.suites import all_cases
+    from prefixattn.bench.cases.steps import TYPICAL_STEPS, draw_steps
+    from prefixattn.bench.cases.suites import all_cases
+    from prefixattn.bench.harness.session import Settings, why_too_large
+    from prefixattn.bench.harness.timer import MIN_ROUNDS
 
     if args.rounds < MIN_ROUNDS:
         raise ValueError(f"--rounds must be at least {MIN_ROUNDS}, got {args.rounds}")
@@ -148,8 +149,8 @@ def choose_cases(args: argparse.Namespace) -> Choice:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from prefixattn.bench import report
-    from prefixattn.bench.session import Session
+    from prefixattn.bench.harness.session import Session
+    from prefixattn.bench.report import tables
 
     cases, chosen, settings = choose_cases(args)
     if args.list:
@@ -157,7 +158,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"{result.id}: {result.shape}; {', '.join(row.name for row in result.pending())}")
         return 0
     with closing(Session(cases, settings)) as session:
-        report.print_machine(session.machine)
+        tables.print_machine(session.machine)
         with tqdm(total=len(chosen), unit="case", leave=False) as progress:
             for _, suite in groupby(chosen, lambda case: case.result.suite):
                 results = []
@@ -166,7 +167,7 @@ def run(args: argparse.Namespace) -> int:
                     results.append(session.measure(case))
                     progress.update()
                 with tqdm.external_write_mode():
-                    report.print_suite(results)
+                    tables.print_suite(results)
     session.print_targets()
     print(f"\nSaved in {settings.folder}", flush=True)
     faults = [f"{row.name} in {each.id}" for each in session.results.values() for row in each.rows if row.is_our_fault]

@@ -7,9 +7,11 @@ from collections import Counter
 
 import torch
 
-from prefixattn.bench.trials import MismatchError, check_equal, describe_trial, draw_trial, run_trial
-from prefixattn.ops import backends, limits
+from prefixattn.ops import backends
+from prefixattn.ops.checks import limits
 from prefixattn.replay import SHAPES, model_shape
+
+from .trials import MismatchError, check_equal, describe_trial, draw_trial, run_trial
 
 LONGEST = {"cuda": 12_000, "cpu": 1_500}  # keys; enough for many segments, and quick for the reference
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from prefixattn.ops import paged_attention, write_kv
-from prefixattn.ops.batch import INT32, check_pages, check_pool, read_batch
-from prefixattn.ops.checks import FLOATS, FP8, check_tensor
+from prefixattn.ops.checks.batch import INT32, check_pages, check_pool, read_batch
+from prefixattn.ops.checks.tensors import FLOATS, FP8, check_tensor
 
 _CACHE_DTYPES = (*FLOATS, FP8)
 

@@ -21,9 +21,12 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-from prefixattn.integrations.vllm import NAME
-from prefixattn.ops import limits, paged_attention, write_kv
-from prefixattn.ops.checks import FLOATS, FP8
+from prefixattn.counts import check_count
+from prefixattn.ops import paged_attention, write_kv
+from prefixattn.ops.checks import limits
+from prefixattn.ops.checks.tensors import FLOATS, FP8
+
+from .vllm import NAME
 
 _FP8_NAMES = ("fp8", "fp8_e4m3")
 _YES: Any = classmethod(lambda cls: True)
@@ -47,8 +50,8 @@ class Builder(AttentionMetadataBuilder[Metadata]):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        limits.check_count("max_num_seqs", vllm_config.scheduler_config.max_num_seqs, limits.MAX_REQUESTS, "requests")
-        limits.check_count("max_model_len", vllm_config.model_config.max_model_len, limits.MAX_CONTEXT, "tokens")
+        check_count("max_num_seqs", vllm_config.scheduler_config.max_num_seqs, most=limits.MAX_REQUESTS, of="requests")
+        check_count("max_model_len", vllm_config.model_config.max_model_len, most=limits.MAX_CONTEXT, of="tokens")
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False

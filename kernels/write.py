@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from prefixattn.kernels.arithmetic import scale_of
-from prefixattn.kernels.portable import slot_starts
-from prefixattn.kernels.work import Cache, Rows, row_starts
+from .attention.addressing import Cache, Rows, row_starts
+from .attention.arithmetic import scale_of
+from .attention.triton import slot_starts
 
 FP8_MAX = tl.constexpr(448.0)
 

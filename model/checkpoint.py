@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from prefixattn.model.config import LlamaConfig
+from .config import LlamaConfig
 
 _INDEX, _UNSHARDED = "model.safetensors.index.json", "model.safetensors"
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefixattn.ops.limits import check_dim
+from prefixattn.ops.checks.limits import check_dim
 
 # Settings that change the arithmetic, and the values that this Llama computes. The first is what an absent one means.
 _SUPPORTED: dict[str, tuple[object, ...]] = {

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prefixattn.model.config import LlamaConfig
 from prefixattn.ops import Plan, paged_attention, write_kv
-from prefixattn.ops.checks import FLOATS
+from prefixattn.ops.checks.tensors import FLOATS
 from prefixattn.ops.layers import gated_silu, matmul, rms_norm, rope, warm_up_matmul
+
+from .config import LlamaConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

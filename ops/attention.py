@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefixattn.ops import backends, torch_attention
-from prefixattn.ops.batch import Batch, check_pages, check_pool, read_batch
-from prefixattn.ops.caches import Scale, check_scale_values, split_scale
-from prefixattn.ops.call import SCHEMA, SETTINGS, TENSORS, Call, check_call
-from prefixattn.ops.checks import describe, refuse_gradients
-from prefixattn.ops.geometry import make_geometry
-from prefixattn.ops.library import define_op, remember
-from prefixattn.ops.plan import Plan, Sizes
+from . import backends
+from .checks.batch import Batch, check_pages, check_pool, read_batch
+from .checks.caches import Scale, check_scale_values, split_scale
+from .checks.tensors import describe, refuse_gradients
+from .dispatch import torch_attention
+from .dispatch.call import SCHEMA, SETTINGS, TENSORS, Call, check_call
+from .dispatch.library import define_op, remember
+from .planning.geometry import make_geometry
+from .planning.plan import Plan, Sizes
 
 
 def _choose_backend(call: Call) -> str:
@@ -50,7 +51,7 @@ class _Prepared:
         self.idle = not all(self.sizes)
         self.launches = None
         if backend != "torch" and not self.idle:
-            from prefixattn.ops.launches import Launches
+            from .dispatch.launches import Launches
 
             self.launches = Launches(call, backend, self.geometry)
 

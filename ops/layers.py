@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefixattn.ops import backends
-from prefixattn.ops.backends import uses_kernels
-from prefixattn.ops.checks import FLOATS, check_last_axis, check_tensor
-from prefixattn.ops.library import define_op
-from prefixattn.ops.tilings import fewest_rows
+from . import backends
+from .backends import uses_kernels
+from .checks.tensors import FLOATS, check_last_axis, check_tensor
+from .dispatch.library import define_op
+from .dispatch.tilings import fewest_rows
 
 # 8 MB of float64 weights at a time, which stay in the last-level cache. Smaller blocks make threads meet too often.
 _WIDENED_ELEMENTS = 1 << 20
@@ -82,7 +82,7 @@ def warm_up_matmul(weight: Tensor, max_rows: int, *, with_residual: bool = False
 
 def _tile_chooser(weight: Tensor) -> Callable[[int], Any]:
     """The matmul's tile, by the number of rows."""
-    from prefixattn.kernels.matmul import choose_tile
+    from prefixattn.kernels.layers.matmul import choose_tile
 
     gpu = backends.sm_count(weight.device), fewest_rows(backends.capability(weight.device))
     return lambda rows: choose_tile(rows, len(weight), weight.itemsize, *gpu)
@@ -101,7 +101,7 @@ def _check_operand(name: str, tensor: Tensor, shape: list[int | str], dtype: tor
 
 
 def _launch_rowwise(name: str, x: Tensor, *args: object) -> None:
-    from prefixattn.kernels import rowwise
+    from prefixattn.kernels.layers import rowwise
 
     with torch.cuda.device_of(x):
         getattr(rowwise, name)(x, *args)
@@ -110,7 +110,7 @@ def _launch_rowwise(name: str, x: Tensor, *args: object) -> None:
 @define_op("matmul(Tensor x, Tensor weight, Tensor? residual, Tensor(a!) out, str backend) -> ()")
 def _matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, backend: str) -> None:
     if uses_kernels(backend, x.device):
-        from prefixattn.kernels.matmul import matmul as launch
+        from prefixattn.kernels.layers.matmul import matmul as launch
 
         with torch.cuda.device_of(x):
             launch(x, weight, residual, out, _tile_chooser(weight)(len(x)))

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from prefixattn.kernels.records import power_of_two
-from prefixattn.ops import backends
-from prefixattn.ops.checks import FLOATS, check_last_axis, check_tensor, refuse_gradients
-from prefixattn.ops.library import define_op
+from prefixattn.kernels.attention.records import power_of_two
+
+from . import backends
+from .checks.tensors import FLOATS, check_last_axis, check_tensor, refuse_gradients
+from .dispatch.library import define_op
 
 
 @define_op(
@@ -28,8 +29,9 @@ def _merge_states(
         raise ValueError("out and lse must be contiguous")
 
     if backends.uses_kernels(backend, device) and out.numel():
-        from prefixattn.kernels.merge import merge_results
-        from prefixattn.ops.kernel_args import rows
+        from prefixattn.kernels.attention.merge import merge_results
+
+        from .dispatch.kernel_args import rows
 
         width = power_of_two(dim)
         block = max(2048 // width, 1)

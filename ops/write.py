@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from prefixattn.kernels.records import power_of_two
-from prefixattn.ops import backends
-from prefixattn.ops.caches import Scale, check_caches, check_scale, check_scale_values, scale_per_head, split_scale
-from prefixattn.ops.checks import FLOATS, FP8, check_last_axis, check_tensor, describe, refuse_gradients
-from prefixattn.ops.library import define_op, remember
+from prefixattn.kernels.attention.records import power_of_two
+
+from . import backends
+from .checks.caches import Scale, check_caches, check_scale, check_scale_values, scale_per_head, split_scale
+from .checks.tensors import FLOATS, FP8, check_last_axis, check_tensor, describe, refuse_gradients
+from .dispatch.library import define_op, remember
 
 
 class _Side(NamedTuple):
@@ -38,10 +39,11 @@ def _write_with_torch(k: _Side, v: _Side, slot_mapping: Tensor) -> None:
 
 
 def _kernel_writer(k: _Side, v: _Side) -> _Writer:
+    from prefixattn.kernels.attention.addressing import Cache, Rows
     from prefixattn.kernels.launch import Launcher
-    from prefixattn.kernels.work import Cache, Rows
     from prefixattn.kernels.write import write
-    from prefixattn.ops import kernel_args
+
+    from .dispatch import kernel_args
 
     (tokens, heads, dim), (pool, page_size, _, _) = k.rows.shape, k.cache.shape
     width = power_of_two(dim)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefixattn.reference.layers import gated_silu, matmul, rms_norm, rope
+from .layers import gated_silu, matmul, rms_norm, rope
 
 
 def llama_logits(token_ids: Sequence[int], weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> Tensor:

@@ -1,8 +1,8 @@
 """Runs a request log through the real cache, with no model. `report` and `chart` present the results."""
 
-from prefixattn.replay.shapes import SHAPES, Shape, model_shape
-from prefixattn.replay.simulate import ROUTINGS, Result, Setting, replay
-from prefixattn.replay.trace import Request, Trace, read_trace
+from .shapes import SHAPES, Shape, model_shape
+from .simulate import ROUTINGS, Result, Setting, replay
+from .trace import Request, Trace, read_trace
 
 __all__ = [
     "ROUTINGS",

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from prefixattn.replay.report import causes_seen, cost_shares, headline, label, spaced
-from prefixattn.replay.simulate import Result
-from prefixattn.replay.trace import Trace
+from .report import causes_seen, cost_shares, headline, label, spaced
+from .simulate import Result
+from .trace import Trace
 
 # Grey where no cache could have helped, warm where another setting would.
 _COLORS = {

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from prefixattn.cache import PRICES
-from prefixattn.replay.simulate import CAUSES, Result, Setting
-from prefixattn.replay.trace import Trace
+
+from .simulate import CAUSES, Result, Setting
+from .trace import Trace
 
 
 def _short(count: int) -> str:

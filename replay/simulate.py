@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from prefixattn.cache import PRICES, CachePolicy, PoolFullError, PrefixCache, Price, Reason, Usage
-from prefixattn.cache.checks import check_count, check_ttl
-from prefixattn.replay.trace import Request, Trace
+from prefixattn.cache.checks import check_ttl
+from prefixattn.counts import check_count
+
+from .trace import Request, Trace
 
 ROUTINGS = ("prefix-affinity", "round-robin")
 OTHER_INSTANCE, TOO_LARGE = "other_instance", "too_large"

@@ -13,7 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prefixattn.cache.checks import check_count, check_tenant, pack_tokens
+from prefixattn.cache.checks import check_tenant, pack_tokens
+from prefixattn.counts import check_count
 
 PROMPT_FIELDS = ("hash_ids", "token_ids", "input_ids", "prompt_token_ids", "messages", "prompt")
 TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}

@@ -1,0 +1,63 @@
+"""The 13 batches that the targets are set on, and what a batch costs at the least."""
+
+import math
+import random
+from collections.abc import Sequence
+
+from ..batches import Request, own
+
+_mix = random.Random(0)
+WORKLOADS: dict[str, list[Request]] = {
+    "agent_step": [own(119_000, 875)],
+    "agent_short": [own(119_000, 32)],
+    "chat_mix": [own(_mix.randint(1_000, 30_000), _mix.choice([1, 1, 20, 100, 500])) for _ in range(32)],
+    "small_hit": [own(2_048, 64)],
+    "shared_doc": [Request([("doc", 9_500)], 500)] * 16,
+    "shared_short": [Request([("doc", 32_000)], 8)] * 64,
+    "shared_decode": [Request([("doc", 16_000), ("own", 200)], 1)] * 256,
+    "shared_tree": [Request([("system", 4_000), (f"repo{r % 4}", 24_000), ("own", 300)], 4) for r in range(64)],
+    "miss_8k": [own(0, 8_192)],
+    "miss_32k": [own(0, 32_768)],
+    "miss_short": [own(0, 512)] * 32,
+    "decode": [own(8_000, 1)] * 32,
+    "decode_long": [own(119_000, 1)],
+}
+
+
+def shorten(tokens: int) -> int:
+    """For a CPU. The square root keeps long and short apart, where a divisor would turn all suffixes into one token."""
+    return min(tokens, round(3 * math.sqrt(tokens)))
+
+
+def scale_down(requests: Sequence[Request]) -> list[Request]:
+    return [Request([(name, shorten(length)) for name, length in runs], shorten(fresh)) for runs, fresh in requests[:4]]
+
+
+def describe(requests: Sequence[Request]) -> str:
+    def span(counts: list[int]) -> str:
+        return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+
+    lengths = f"{span([r.keys - r.fresh for r in requests])} + {span([r.fresh for r in requests])}"
+    return lengths if len(requests) == 1 else f"{len(requests)} x ({lengths})"
+
+
+def count_scores(requests: Sequence[Request], causal: bool, window: int | None) -> int:
+    """Pairs of a fresh token and a key that it sees."""
+
+    def up_to(tokens: int) -> int:
+        growing = min(tokens, window or tokens)
+        return growing * (growing + 1) // 2 + (tokens - growing) * growing
+
+    return sum(up_to(r.keys) - up_to(r.keys - r.fresh) if causal else r.keys * r.fresh for r in requests)
+
+
+def count_keys(requests: Sequence[Request], window: int | None = None) -> int:
+    """Keys that any fresh token sees, with a shared one counted once."""
+    seen: dict[tuple, int] = {}
+    for index, request in enumerate(requests):
+        path: tuple = ()
+        end, hidden = 0, request.keys - request.fresh - window + 1 if window else 0
+        for name, length in [*request.runs, ("own", request.fresh)]:
+            path, end = (*path, index if name == "own" else name, length), end + length
+            seen[path] = max(seen.get(path, 0), min(length, end - hidden))
+    return sum(seen.values())

@@ -1,0 +1,1 @@
+"""Who is timed: our back ends and the other libraries."""

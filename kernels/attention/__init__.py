@@ -1,0 +1,1 @@
+"""The GPU's attention kernels, and the records that they read."""

@@ -1,0 +1,153 @@
+"""Kernels that treat each row alone. Their tiles follow from the width, never from the row count."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..attention.records import power_of_two
+
+TILE_ELEMENTS = 4096  # two 16-byte loads for each thread of eight warps
+
+
+def _launch(kernel: triton.JITFunction, rows: int, width: int, *args: object, split_rows: bool = False) -> None:
+    """With `split_rows`, a second axis of the grid walks along the rows; without it, each program does."""
+    columns = min(power_of_two(width), TILE_ELEMENTS)
+    tile_rows = TILE_ELEMENTS // columns
+    grid = (-(-rows // tile_rows), -(-width // columns) if split_rows else 1)
+    kernel[grid](*args, rows, WIDTH=width, ROWS=tile_rows, COLUMNS=columns, num_warps=8, enable_fp_fusion=False)
+
+
+@triton.jit
+def _tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    return row[:, None], column[None, :]
+
+
+@triton.jit
+def _sum_columns(x: tl.tensor) -> tl.tensor:
+    """Sums neighbours pair by pair. The order of one `tl.sum` would follow the layout, and so a tensor's alignment."""
+    if x.shape[1] == 1:
+        return x
+    else:
+        return _sum_columns(tl.sum(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]), 2))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rms_norm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, lane = _tile(ROWS, COLUMNS)
+    x += row * x_stride
+    squares = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + lane
+        values = tl.load(x + column, (row < rows) & (column < WIDTH), other=0.0).to(tl.float32)
+        squares = tl.fma(values, values, squares)
+    scale = tl.rsqrt(_sum_columns(squares) / WIDTH + eps)
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + lane
+        inside = (row < rows) & (column < WIDTH)
+        gain = tl.load(weight + column, column < WIDTH).to(tl.float32)
+        normed = tl.load(x + column, inside).to(tl.float32) * scale * gain
+        tl.store(out + row * WIDTH + column, normed.to(out.dtype.element_ty), inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    _launch(_rms_norm_kernel, len(x), x.shape[1], x, weight, out, eps, x.stride(0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _log_softmax_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, lane = _tile(ROWS, COLUMNS)
+    x += tl.minimum(row, rows - 1) * x_stride  # spare rows repeat the last one, and are not stored
+    peaks = tl.full([ROWS, COLUMNS], float("-inf"), tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        peaks = tl.maximum(peaks, _load_logits(x, start + lane, WIDTH))
+    peak = tl.max(peaks, 1)[:, None]
+    totals = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        totals += tl.exp(_load_logits(x, start + lane, WIDTH) - peak)
+    log_total = tl.log(_sum_columns(totals))
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + lane
+        logprobs = _load_logits(x, column, WIDTH) - peak - log_total
+        tl.store(out + row * WIDTH + column, logprobs, (row < rows) & (column < WIDTH))
+
+
+@triton.jit
+def _load_logits(x: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(x + column, column < WIDTH, other=float("-inf")).to(tl.float32)
+
+
+def log_softmax(x: Tensor, out: Tensor) -> None:
+    _launch(_log_softmax_kernel, len(x), x.shape[1], x, out, x.stride(0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gated_silu_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = _tile(ROWS, COLUMNS)
+    inside = (row < rows) & (column < WIDTH)
+    x += row * x_stride + column
+    gate, up = tl.load(x, inside).to(tl.float32), tl.load(x + WIDTH, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, (gate / (1.0 + tl.exp(-gate)) * up).to(out.dtype.element_ty), inside)
+
+
+def gated_silu(x: Tensor, out: Tensor) -> None:
+    _launch(_gated_silu_kernel, len(out), out.shape[1], x, out, x.stride(0), split_rows=True)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rope_kernel(
+    x: tl.tensor,
+    cos_sin: tl.tensor,
+    out: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    cos_sin_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row is one head of one token, and WIDTH is half of its channels."""
+    row, column = _tile(ROWS, COLUMNS)
+    inside = (row < rows) & (column < WIDTH)
+    x += row // HEADS * token_stride + row % HEADS * head_stride + column
+    cos_sin += row // HEADS * cos_sin_stride + column
+    out += row * (2 * WIDTH) + column
+    real, imaginary = tl.load(x, inside).to(tl.float32), tl.load(x + WIDTH, inside).to(tl.float32)
+    cos, sin = tl.load(cos_sin, inside), tl.load(cos_sin + WIDTH, inside)
+    tl.store(out, tl.fma(real, cos, -imaginary * sin).to(out.dtype.element_ty), inside)
+    tl.store(out + WIDTH, tl.fma(imaginary, cos, real * sin).to(out.dtype.element_ty), inside)
+
+
+def rope(x: Tensor, cos_sin: Tensor, out: Tensor) -> None:
+    tokens, heads, dim = x.shape
+    strides = (x.stride(0), x.stride(1), cos_sin.stride(0))
+    _launch(_rope_kernel, tokens * heads, dim // 2, x, cos_sin, out, *strides, heads, split_rows=True)

@@ -1,0 +1,52 @@
+"""Picks the next token. A row's pick depends on its logits and its own random number, and on no other row."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from prefixattn.counts import check_count
+
+# Weights are integers up to this, since a floating-point running sum on a GPU has no fixed order.
+_RESOLUTION = 2.0**40
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 (greedy) or a positive number, got {self.temperature}")
+        if self.top_k is not None:
+            check_count("top_k", self.top_k, 1)
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}")
+
+    def pick(self, logits: Tensor, draws: Sequence[float]) -> Tensor:
+        """Token ids `[rows]`, for logits `[rows, vocab]` and one uniform draw from [0, 1) for each row."""
+        if self.temperature == 0:
+            return logits.argmax(1)
+        if self.top_k is None and self.top_p == 1:
+            return self._draw(logits, draws)
+        ranked, token_ids = logits.sort(dim=1, descending=True, stable=True)
+        return token_ids.gather(1, self._draw(ranked[:, : self.top_k], draws)[:, None])[:, 0]
+
+    def _draw(self, logits: Tensor, draws: Sequence[float]) -> Tensor:
+        weights = logits.double().sub_(logits.amax(1, keepdim=True)).div_(self.temperature).exp_()
+        running = weights.mul_(_RESOLUTION).long().cumsum_(1)
+        total = running[:, -1:]
+        if self.top_p < 1:
+            total = running.gather(1, _first_reaching(running, total.double() * self.top_p))
+        fractions = 1 - torch.tensor(draws, dtype=torch.float64).to(logits.device, non_blocking=True)
+        return _first_reaching(running, total * fractions[:, None])[:, 0]
+
+
+def _first_reaching(running: Tensor, level: Tensor) -> Tensor:
+    """The index `[rows, 1]` of each row's first running sum that is at least `level`; in range even for NaN logits."""
+    level = torch.minimum(level.ceil().long(), running[:, -1:])
+    return torch.searchsorted(running, level).clamp_(max=running.shape[1] - 1)

@@ -1,0 +1,1 @@
+"""Takes a checked call to its back end."""

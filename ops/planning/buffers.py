@@ -1,0 +1,115 @@
+"""A plan's memory on its device: the batch's own tensors, and the planner's records."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefixattn.kernels.attention.records import MAX_CONTEXT
+
+from ..checks.batch import Batch
+from .geometry import Geometry, Launch, Records, Schedule, Wave, record_sizes
+from .host import Work
+
+RANK_EDGES = 5  # the ranges open with the plain kernel's: wide and narrow items, in each of two waves
+
+
+class Maxima(NamedTuple):
+    tokens: int
+    requests: int
+
+
+class PlanMemory:
+    """With maxima it is allocated once and refilled. Without, each batch gets its own, of just the right size."""
+
+    cu_seqlens_q: Tensor
+    seqused_k: Tensor
+    block_table: Tensor | None
+    schedule: Schedule
+
+    def __init__(self, geometry: Geometry, device: torch.device, maxima: Maxima | None) -> None:
+        self._geometry, self._device, self._maxima = geometry, device, maxima
+        if maxima:
+            tokens, requests = maxima
+            self.cu_seqlens_q, self.seqused_k = self._zeros(requests + 1), self._zeros(requests)
+            self.block_table = None if geometry.shape.page is None else self._zeros(requests, 0)
+            self._most_items = 8 * geometry.most_chains(tokens, requests) * geometry.copies + 32 * geometry.gangs
+            waves = 2 if requests > 1 and geometry.shape.page else 1
+            self.schedule = Schedule(
+                self._allocate(tokens, tokens, self._most_items),
+                self._waves(list(geometry.plain_grids(tokens, requests)) * waves),
+                min(tokens, 4 * geometry.workers),
+                geometry.most_slots(tokens, MAX_CONTEXT),
+            )
+
+    def has_room(self, work: Work) -> bool:
+        """There is always room for work that neither shares nor splits."""
+        return not self._maxima or (len(work.queued) <= self._most_items and work.slots <= self.schedule.slots)
+
+    def write_batch(self, batch: Batch) -> Batch:
+        """Returns the batch with a table that its owner can no longer change."""
+        count, width = len(batch.keys), 0 if batch.table is None else batch.table.shape[1]
+        rows = self._maxima.requests if self._maxima else count
+        sizes = [rows + 1, rows, count * width]
+        staged, host = self._staging(sum(sizes))
+        host[: count + 1], host[count + 1 : rows + 1] = batch.starts, batch.starts[-1]
+        host[rows + 1 : rows + 1 + count], host[rows + 1 + count : 2 * rows + 1] = batch.keys, 0
+        if batch.table is not None:
+            snapshot = host[2 * rows + 1 :].reshape(count, width)
+            snapshot[:] = batch.table
+            batch = batch._replace(table=snapshot)
+        starts, keys, table = staged.to(self._device, non_blocking=True).split_with_sizes(sizes)
+        if self._maxima:
+            self.cu_seqlens_q.copy_(starts)
+            self.seqused_k.copy_(keys)
+            if self.block_table is not None:
+                if width > self.block_table.shape[1]:
+                    self.block_table = self._zeros(rows, width)
+                self.block_table[:count, :width] = table.view(count, width)
+        else:
+            self.cu_seqlens_q, self.seqused_k = starts, keys
+            self.block_table = None if batch.table is None else table.view(count, width)
+        return batch
+
+    def write_work(self, work: Work) -> None:
+        if not self._maxima:
+            records = self._allocate(len(work.entries), len(work.merges), len(work.queued))
+            self.schedule = Schedule(records, self._waves(work.rank_sizes), len(work.merges), work.slots)
+        at = Records(0, *itertools.accumulate(self._sizes[:-1]))
+        size, target = at.ranked + work.ranked.size, self._buffer
+        staged, host = (target, target.numpy()) if self._device.type == "cpu" else self._staging(size)
+        host[: at.entries] = len(work.queued)  # ranges that no item needs are empty
+        host[0] = host[RANK_EDGES] = 0
+        host[1 : 1 + len(work.rank_sizes)] = list(itertools.accumulate(work.rank_sizes))
+        host[RANK_EDGES + 1 :][: work.queue_sizes.size] = work.queue_sizes.cumsum()
+        host[at.merges] = len(work.merges)
+        tables = work.entries, work.merges, work.queued, work.ranked
+        for start, table in zip((at.entries, at.merges + 1, at.queued, at.ranked), tables):
+            host[start : start + table.size] = table.reshape(-1)
+        if staged is not target:
+            target[:size].copy_(staged, non_blocking=True)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        with torch.inference_mode(False):  # or only code in inference mode could refill it
+            return torch.zeros(shape, dtype=torch.int32, device=self._device)
+
+    def _staging(self, size: int) -> tuple[Tensor, np.ndarray]:
+        """Pinned, so that a copy to the GPU does not wait for it. PyTorch reuses the memory only after the copy."""
+        staged = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=self._device.type == "cuda")
+        return staged, staged.numpy()
+
+    def _allocate(self, tokens: int, merges: int, items: int) -> Records:
+        self._sizes = record_sizes(RANK_EDGES + 2 * self._geometry.gangs + 1, tokens, merges, items, items)
+        size = sum(self._sizes)
+        self._buffer = self._zeros(size) if self._maxima else torch.empty(size, dtype=torch.int32, device=self._device)
+        return Records(*self._buffer.split_with_sizes(self._sizes))
+
+    def _waves(self, grids: list[int]) -> tuple[Wave, ...]:
+        """`grids` has the plain kernel's wide and narrow grid for each wave."""
+        gangs = self._geometry.gangs
+        return tuple(
+            Wave(Launch(gangs, RANK_EDGES + i // 2 * gangs), Launch(grids[i], i), Launch(grids[i + 1], i + 1))
+            for i in range(0, len(grids), 2)
+        )

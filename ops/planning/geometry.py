@@ -1,0 +1,130 @@
+"""What both planners know of a call, and what they hand to the launches."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from prefixattn.kernels.attention.records import (
+    ITEM_ROWS,
+    MAX_CONTEXT,
+    NARROW_ROWS,
+    Entry,
+    Item,
+    Merge,
+    Shape,
+    power_of_two,
+    segment_start,
+    tile_size,
+)
+
+from .. import backends
+from ..checks import limits
+
+BOUNDS = segment_start(np.arange(80))  # past the longest context in the smallest tiles
+SEGMENT_OF = np.repeat(np.arange(len(BOUNDS) - 1, dtype=np.int32), np.diff(BOUNDS))
+
+
+class Geometry(NamedTuple):
+    shape: Shape
+    window: int | None
+    workers: int  # SMs
+
+    @property
+    def reach(self) -> int:
+        """The window, or one that hides nothing."""
+        return self.window or 2 * MAX_CONTEXT
+
+    @property
+    def chain_tokens(self) -> int:
+        """A chain is one tile of rows over a run of keys. It holds whole tokens."""
+        return ITEM_ROWS // self.shape.group
+
+    @property
+    def gangs(self) -> int:
+        """SMs work in gangs, on one record's heads side by side."""
+        return self.workers // self.shape.gang
+
+    @property
+    def copies(self) -> int:
+        """Records that it takes to cover all KV heads."""
+        return self.shape.kv_heads // self.shape.gang
+
+    @property
+    def slot_budget(self) -> int:
+        return limits.WORKSPACE_BYTES // (4 * self.shape.slot_size)
+
+    def most_chains(self, tokens: int, requests: int) -> int:
+        """With no sharing. Padding counts as one more request."""
+        return min(tokens, tokens // self.chain_tokens + requests + 1)
+
+    def most_slots(self, tokens: int, keys: int) -> int:
+        segments = int(SEGMENT_OF[max(min(keys, MAX_CONTEXT) - 1, 0) // self.shape.tile]) + 1
+        return min(self.slot_budget, tokens * segments) if segments > 1 else 0
+
+    def plain_grids(self, tokens: int, requests: int) -> tuple[int, int]:
+        """Records to take at once, wide and narrow, when the items are not known. Idle programs cost little."""
+        narrow_tokens = requests * (NARROW_ROWS // self.shape.group)
+        wide = self.most_chains(max(tokens - narrow_tokens, 0), requests) * self.copies
+        narrow = requests * self.copies
+        return min(max(wide, self.gangs), 16 * self.gangs), min(max(narrow, 4 * self.gangs), 16 * self.gangs)
+
+
+def make_geometry(
+    heads: tuple[int, int],
+    dim: int,
+    dtype: torch.dtype,
+    page: int | None,
+    causal: bool,
+    window: int | None,
+    device: torch.device,
+) -> Geometry:
+    (q_heads, kv_heads), workers = heads, backends.sm_count(device)
+    shape = Shape(
+        kv_heads=kv_heads,
+        group=q_heads // kv_heads,
+        gang=math.gcd(kv_heads, workers),
+        dim=dim,
+        width=max(16, power_of_two(dim)),
+        tile=tile_size(dim, dtype.itemsize),
+        page=page,
+        causal=causal,
+        slot_size=-(-q_heads * (dim + 2) // 32) * 32,  # whole cache lines
+    )
+    return Geometry(shape, window and min(window, MAX_CONTEXT), workers)
+
+
+class Launch(NamedTuple):
+    grid: int  # in records; each takes a gang of programs
+    ranges_at: int
+
+
+class Wave(NamedTuple):
+    hopper: Launch
+    wide: Launch
+    narrow: Launch
+
+
+class Records(NamedTuple):
+    """Parts of one int32 buffer."""
+
+    ranges: Any
+    entries: Any
+    merges: Any  # after their count
+    queued: Any  # the items for the Hopper kernel,
+    ranked: Any  # and for the plain one
+
+
+def record_sizes(ranges: int, tokens: int, merges: int, queued: int, ranked: int) -> list[int]:
+    """Of the parts of `Records`, in int32. Each part starts on 16 bytes, or Triton would compile for either case."""
+    item = len(Item._fields)
+    sizes = ranges, tokens * len(Entry._fields), 1 + merges * len(Merge._fields), queued * item, ranked * item
+    return [(size + 3) & ~3 for size in sizes]
+
+
+class Schedule(NamedTuple):
+    records: Records
+    waves: tuple[Wave, ...]
+    merges: int  # how many to take at once
+    slots: int

@@ -1,0 +1,66 @@
+"""Decoding under CUDA graphs. With no GPU, a recording of the dispatched ops stands in for the graph."""
+
+from unittest import mock
+
+import pytest
+import torch
+from tiny_llama import ask, assert_same_bits, make_engine, tokens
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from prefixattn.model.engine import runner
+
+
+class Recording(TorchDispatchMode):
+    """As in a graph, a replay runs no Python around the ops, and keeps every tensor and number that they first got."""
+
+    def __init__(self, forward, device):
+        super().__init__()
+        self.calls = []
+        with self:
+            self.out = forward()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        assert all(leaf is None or torch.is_tensor(leaf) for leaf in tree_leaves(out)), f"{op} waits for the device"
+        self.calls.append((op, args, kwargs or {}, out))
+        return out
+
+    def __call__(self):
+        for op, args, kwargs, out in self.calls:
+            for kept, new in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs))):
+                if kept is not None and kept.data_ptr() != new.data_ptr():
+                    kept.copy_(new)
+        return self.out
+
+
+@pytest.fixture(params=["hopper", "triton"])
+def engines(request, device, monkeypatch):
+    """One engine that decodes under graphs of 1 and 4 rows, and one that has none."""
+    if request.param == "hopper" and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(runner, "GRAPH_SIZES", (1, 4))
+    options = {"backend": request.param, "config": {"num_hidden_layers": 1}}
+    graphed = make_engine(**options)
+    if device.type == "cpu":
+        monkeypatch.setattr(runner, "capture", Recording)
+        graphed.runner.warm_up(16)
+        graphed.runner.capture_graphs()
+        assert graphed.runner.kv.isnan().all()
+    return graphed, make_engine(**options, cuda_graphs=False)
+
+
+def test_graphs_give_the_eager_bits_as_batches_and_weights_change(engines):
+    graphed, eager = engines
+    prompts = [tokens(127), tokens(3, seed=1), tokens(15, seed=2)]
+    with mock.patch.object(graphed.model, "forward", wraps=graphed.model.forward) as forward:
+        results = graphed.generate(prompts, [4, 2, 3], return_logits=True)
+    assert forward.call_count == 1  # the prefill
+    for result, expected in zip(results, eager.generate(prompts, [4, 2, 3], return_logits=True)):
+        assert_same_bits(result, expected)
+    torch.testing.assert_close(graphed.runner.kv, eager.runner.kv, rtol=0, atol=0, equal_nan=True)
+
+    weights = make_engine(seed=1, config={"num_hidden_layers": 1}).model.weights
+    for engine in engines:
+        engine.load_weights(weights)
+    assert_same_bits(ask(graphed, [5]), ask(eager, [5]))
