@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from prefixattn import ops, reference
+from prefixattn.counts import cdiv
 
 
-class Request(NamedTuple):
+class RequestSpec(NamedTuple):
     """Requests share the pages that lie within runs of the same names. A run named "own" is nobody else's."""
 
     runs: Sequence[tuple[str, int]]  # the cached prefix, as (name, tokens)
@@ -22,8 +23,8 @@ class Request(NamedTuple):
         return sum(length for _, length in self.runs) + self.fresh
 
 
-def own(cached: int, fresh: int) -> Request:
-    return Request([("own", cached)], fresh)
+def own(cached: int, fresh: int) -> RequestSpec:
+    return RequestSpec([("own", cached)], fresh)
 
 
 class Format(NamedTuple):
@@ -93,7 +94,7 @@ class Inputs:
             caches = [cache[self.block_table.clamp(min=0)].flatten(1, 2) for cache in caches]
         table = None
         if page is not None:
-            columns = -(-caches[0].shape[1] // page)
+            columns = cdiv(caches[0].shape[1], page)
             order = torch.randperm(len(self.keys) * columns, device=self.q.device)
             table = order.argsort().int().view(-1, columns)
             padding = (0, 0, 0, 0, 0, columns * page - caches[0].shape[1])
@@ -102,9 +103,9 @@ class Inputs:
         return replace(self, k_cache=k_cache, v_cache=v_cache, block_table=table)
 
 
-def make_table(requests: Sequence[Request], page: int) -> tuple[Tensor, int]:
+def make_table(requests: Sequence[RequestSpec], page: int) -> tuple[Tensor, int]:
     """A block table on the host, over shuffled pages, and the size of its pool. Unused columns hold 0."""
-    table = torch.zeros(len(requests), max((-(-r.keys // page) for r in requests), default=0), dtype=torch.int32)
+    table = torch.zeros(len(requests), max((cdiv(r.keys, page) for r in requests), default=0), dtype=torch.int32)
     used = torch.zeros_like(table, dtype=torch.bool)
     first_pages: dict[tuple, int] = {}
     pool = 0
@@ -123,7 +124,7 @@ def make_table(requests: Sequence[Request], page: int) -> tuple[Tensor, int]:
     return table, pool
 
 
-def make_inputs(requests: Sequence[Request], format: Format, device: torch.device | str, **options: Any) -> Inputs:
+def make_inputs(requests: Sequence[RequestSpec], format: Format, device: torch.device | str, **options: Any) -> Inputs:
     """Normal random data from torch's global generators."""
     table, pool = make_table(requests, format.page)
     shape = pool, format.page, format.kv_heads, format.dim

@@ -1,4 +1,4 @@
-"""`pytest bench`: a test for each contender in each case."""
+"""`pytest bench`: a test for each implementation in each case."""
 
 import argparse
 import shlex
@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         pytest.fail(str(error), pytrace=False)
     metafunc.config.stash[CHOICE] = choice
     pairs = {f"{case.result.id}/{row.name}": (case, row.name) for case in choice.chosen for row in case.result.rows}
-    metafunc.parametrize(("case", "contender"), pairs.values(), ids=pairs)
+    metafunc.parametrize(("case", "implementation"), pairs.values(), ids=pairs)
 
 
 @pytest.fixture(scope="session")

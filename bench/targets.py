@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .harness.records import Result, Row
+from .harness.records import CaseResult, Row
 
 
 class Figure(NamedTuple):
@@ -32,7 +32,7 @@ def _ratio(top: Row | None, bottom: Row | None) -> float | None:
     return above / below if (above := _micros(top)) and (below := _micros(bottom)) else None
 
 
-def _speed_up(result: Result, ours: Row | None, wanted: Callable[[Row], object]) -> Figure:
+def _speed_up(result: CaseResult, ours: Row | None, wanted: Callable[[Row], object]) -> Figure:
     peers = [row for row in result.rows if row.kind != "ours" and row.status != "unsupported" and wanted(row)]
     best = min(filter(_micros, peers), key=lambda row: row.micros or 0, default=None)
     return Figure(result.id, _ratio(best, ours), all(map(_micros, peers)))
@@ -52,21 +52,21 @@ def _judge(name: str, sign: str, goal: float, unit: str, figures: Iterable[Figur
     return Target(name, limit, value, unit, worst, len(values), len(figures), verdict)
 
 
-def summarize(results: Sequence[Result]) -> list[Target]:
+def summarize(results: Sequence[CaseResult]) -> list[Target]:
     """`results` holds every case, those that did not run included."""
     by_id = {result.id: result for result in results}
 
-    def suites(*names: str) -> list[Result]:
+    def suites(*names: str) -> list[CaseResult]:
         return [result for result in results if result.suite in names]
 
-    def speed_ups(of: list[Result], wanted: Callable[[Row], object], suffix: str = "") -> list[Figure]:
+    def speed_ups(of: list[CaseResult], wanted: Callable[[Row], object], suffix: str = "") -> list[Figure]:
         # A peer on the CPU is no peer of the kernels.
         return [_speed_up(each, each.default_row(suffix) if each.row("triton") else None, wanted) for each in of]
 
-    def against(of: list[Result], ours: str, peer: str) -> list[Figure]:
+    def against(of: list[CaseResult], ours: str, peer: str) -> list[Figure]:
         return [Figure(each.id, _ratio(each.row(peer), each.row(ours))) for each in of]
 
-    def times(of: list[Result], name: str, unit: float = 1) -> list[Figure]:
+    def times(of: list[CaseResult], name: str, unit: float = 1) -> list[Figure]:
         return [Figure(each.id, (micros := _micros(each.row(name))) and micros / unit) for each in of]
 
     def paged(row: Row) -> bool:

@@ -1,4 +1,4 @@
-"""Hands the times of each race to pytest-benchmark, whose own loop could neither shuffle nor read a device's clock."""
+"""Hands the times of each case to pytest-benchmark, whose own loop could neither shuffle nor read a device's clock."""
 
 from dataclasses import asdict
 from typing import Any
@@ -12,9 +12,9 @@ _elapsed = [0.0]
 
 
 @pytest.mark.benchmark(timer=lambda: _elapsed[0])
-def test_speed(benchmark: Any, bench_session: Session, case: Case, contender: str) -> None:
+def test_speed(benchmark: Any, bench_session: Session, case: Case, implementation: str) -> None:
     result = bench_session.measure(case)
-    row = result.row(contender)
+    row = result.row(implementation)
     assert row and not row.is_our_fault, row and row.note
     if not row.micros:
         pytest.skip(f"{row.status}: {row.note}")

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from prefixattn.counts import check_count
+from prefixattn.counts import cdiv, check_count
 
 from .checks import TOKEN_BYTES, TokenIds, check_tenant, check_ttl, pack_tokens
 from .explicit import ExplicitPrefix, Pins
@@ -165,8 +165,8 @@ class PrefixCache:
     def _place(self, owner: Tenant, match: Match, cached: int, slots: int) -> Placement:
         """Holds the hit's pages, and only then evicts to make room for the rest of `slots` tokens."""
         pool, tree, size = self._pool, self._tree, self.page_size
-        shared, source = match.pages[: cached // size], match.pages[cached // size : -(-cached // size)]
-        count = -(-slots // size) - len(shared)
+        shared, source = match.pages[: cached // size], match.pages[cached // size : cdiv(cached, size)]
+        count = cdiv(slots, size) - len(shared)
         spare = pool.capacity - pool.held - pool.count_unheld(shared) - count
         if spare < 0:
             raise self._no_room(slots, count, shared)

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites = [name for name in SUITES if name != "shape"]
     choose("--suite", **several, choices=suites, metavar="NAME", help=f"{', '.join(suites)} (default: all)")
     choose("--only", **several, metavar="PATTERN", help="cases by name: decode, 'shared_*', options/window")
-    choose("--skip", **several, metavar="CONTENDER", help="leave out contenders: vllm_triton, '*_no_plan'")
+    choose("--skip", **several, metavar="IMPLEMENTATION", help="leave out implementations: vllm_triton, '*_no_plan'")
     choose("--list", action="store_true", help="print the chosen cases and stop")
     choose("--cpu", action="store_true", help="ignore the GPU")
 
@@ -66,9 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--fp8", action="store_true", default=None, help="keep the cache in FP8")
 
     run = parser.add_argument_group("running").add_argument
-    run("--rounds", type=positive, default=31, metavar="N", help="the most in a race, 3 or more (default: 31)")
+    run("--rounds", type=positive, default=31, metavar="N", help="the most for a case, 3 or more (default: 31)")
     run("--build-peers", action="store_true", help="let FlashInfer compile the kernels that it lacks")
-    run("--patience", type=positive, metavar="SECONDS", help="until a contender counts as hung (default: 120)")
+    run("--patience", type=positive, metavar="SECONDS", help="until an implementation counts as hung (default: 120)")
 
     output = parser.add_argument_group("output").add_argument
     output(
@@ -87,7 +87,7 @@ class Choice(NamedTuple):
 def _shape(args: argparse.Namespace) -> "Attention | None":
     import torch
 
-    from prefixattn.bench.batches import Format, Request
+    from prefixattn.bench.batches import Format, RequestSpec
     from prefixattn.bench.cases.attention import Attention
     from prefixattn.ops.checks import limits
 
@@ -105,7 +105,7 @@ def _shape(args: argparse.Namespace) -> "Attention | None":
     limits.check_heads("--q-heads", q_heads, "--kv-heads", kv_heads)
     limits.check_dim("--dim", dim)
     format = Format(q_heads, kv_heads, dim, page, getattr(torch, args.dtype or "bfloat16"), bool(args.fp8))
-    request = Request([("shared", shared), ("own", cached - shared)], fresh)
+    request = RequestSpec([("shared", shared), ("own", cached - shared)], fresh)
     return Attention([request] * requests, format, {"window": window} if window else {})
 
 
@@ -136,7 +136,7 @@ def choose_cases(args: argparse.Namespace) -> Choice:
     chosen = given + [case for name, case in named.items() if name in matched]
     for pattern in args.skip:
         if not (rows := [row for case in chosen for row in case.result.rows if fnmatch(row.name, pattern)]):
-            raise ValueError(f"--skip {pattern} matches no contender; --list prints them")
+            raise ValueError(f"--skip {pattern} matches no implementation; --list prints them")
         for row in rows:
             row.drop("skipped", "by --skip")
 

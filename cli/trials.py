@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefixattn.bench.batches import Format, Inputs, Request, int32, make_inputs, own
+from prefixattn.bench.batches import Format, Inputs, RequestSpec, int32, make_inputs, own
+from prefixattn.counts import cdiv
 from prefixattn.ops.backends import UnsupportedError
 
 BATCHES_PER_FORMAT = 8  # neighbouring seeds share a format and options, and so a compilation
@@ -49,7 +50,7 @@ def spoil_unseen_slots(inputs: Inputs) -> None:
         slots = torch.arange(first, keys + shift if fresh else first, device=device)
         seen[request if table is None else table[request, slots // page], slots % page] = True
         if table is not None:
-            table[request, -(-(keys + shift) // page) :] = -1
+            table[request, cdiv(keys + shift, page) :] = -1
     for cache in inputs.k_cache, inputs.v_cache:
         cache.copy_(torch.where(seen[..., None, None], cache.float(), math.nan))
 
@@ -82,11 +83,13 @@ def _draw_options(rng: random.Random, format: Format, device: torch.device) -> d
     return {**mask, **scales, **{name: value for name, value in optional.items() if rng.random() < 0.3}}
 
 
-def _draw_requests(rng: random.Random, longest: int, most_fresh: int) -> list[Request]:
+def _draw_requests(rng: random.Random, longest: int, most_fresh: int) -> list[RequestSpec]:
     """A miss, a long hit, an idle request, and a family with two levels of shared pages."""
     root, branch = ("root", rng.randint(longest // 4, longest // 2)), ("branch", rng.randint(0, longest // 2))
     family = [
-        Request([root, *[branch] * rng.randint(0, 1), ("own", rng.choice([0, rng.randint(1, 150)]))], rng.randint(1, 3))
+        RequestSpec(
+            [root, *[branch] * rng.randint(0, 1), ("own", rng.choice([0, rng.randint(1, 150)]))], rng.randint(1, 3)
+        )
         for _ in range(rng.randint(0, 4))
     ]
     requests = [

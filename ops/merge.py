@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from prefixattn.counts import cdiv
 from prefixattn.kernels.attention.records import power_of_two
 
 from . import backends
@@ -37,7 +38,7 @@ def _merge_states(
         block = max(2048 // width, 1)
         arguments = rows(out_a), rows(out_b), lse_a, lse_b, *lse_a.stride(), *lse_b.stride(), out, lse, tokens * heads
         with torch.cuda.device_of(out):
-            merge_results[(-(-tokens * heads // block),)](*arguments, heads, dim, width, block, enable_fp_fusion=False)
+            merge_results[(cdiv(tokens * heads, block),)](*arguments, heads, dim, width, block, enable_fp_fusion=False)
     else:
         total = torch.logaddexp(lse_a.double(), lse_b.double())
         # An empty state's output may be anything.

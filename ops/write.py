@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from prefixattn.counts import cdiv
 from prefixattn.kernels.attention.records import power_of_two
 
 from . import backends
@@ -56,7 +57,7 @@ def _kernel_writer(k: _Side, v: _Side) -> _Writer:
         for (rows, cache, scales, scale), (row_strides, cache_strides) in zip(sides, strides):
             arguments += Rows(rows, *row_strides), Cache(cache, *cache_strides)
             arguments += kernel_args.scale(scale, scales, cache.dtype)
-        launcher(tokens, -(-heads // block), stream, *arguments, slot_mapping, slot_mapping.stride(0), page_size, pool)
+        launcher(tokens, cdiv(heads, block), stream, *arguments, slot_mapping, slot_mapping.stride(0), page_size, pool)
 
     return lambda k, v, slot_mapping: kernel_args.on_device(device, launch, (k, v), slot_mapping)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from prefixattn.cache import PRICES, CachePolicy, PoolFullError, PrefixCache, Price, Reason, Usage
 from prefixattn.cache.checks import check_ttl
-from prefixattn.counts import check_count
+from prefixattn.counts import cdiv, check_count
 
 from .trace import Request, Trace
 
@@ -92,7 +92,7 @@ class _Cluster:
         pages = None if setting.capacity is None else setting.capacity // (page_size * self._block)
         if pages == 0:
             raise ValueError(f"capacity is {setting.capacity} tokens, less than one page of {page_size * self._block}")
-        self._min_ids = -(-setting.min_tokens // self._block)
+        self._min_ids = cdiv(setting.min_tokens, self._block)
         policy = CachePolicy(ttl=setting.ttl, min_tokens=self._min_ids, clock=lambda: self._now, history=None)
         self._caches = [PrefixCache(pages, page_size, policy) for _ in range(setting.instances)]
         self.loads = [0] * setting.instances

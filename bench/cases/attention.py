@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..batches import Format, Inputs, Request, int32, make_inputs
-from ..harness.measure import contest
-from ..harness.records import Case, Result, Row
-from ..harness.timer import Rig, Run
-from ..peers.implementations import CONTENDERS, ON_CPU, ON_GPU, as_outputs
+from ..batches import Format, Inputs, RequestSpec, int32, make_inputs
+from ..harness.measure import measure_problem
+from ..harness.records import Case, CaseResult, Row
+from ..harness.timer import Run, Timer
+from ..peers.implementations import IMPLEMENTATIONS, ON_CPU, ON_GPU, as_outputs
 from . import workloads
 
 SAMPLE_TOKENS = 8  # the reference holds all their scores at once
@@ -23,7 +23,7 @@ LEFT_PADDING = 5
 class Attention:
     """In `options`, True stands for the tensors of `sinks` and `alibi_slopes`."""
 
-    requests: Sequence[Request]
+    requests: Sequence[RequestSpec]
     format: Format = field(default_factory=Format)
     options: Mapping[str, Any] = field(default_factory=dict)
     layout: Literal["paged", "head_major", "halves", "dense", "left_padded"] = "paged"
@@ -47,8 +47,8 @@ class Attention:
             "layout": self.layout,
             **self.options,
         }
-        contenders = ON_GPU if on_gpu else ON_CPU
-        rows = [Row(label, contender.kind) for label, contender in contenders.items()]
+        chosen = ON_GPU if on_gpu else ON_CPU
+        rows = [Row(label, implementation.kind) for label, implementation in chosen.items()]
 
         pool = (workloads.count_keys(self.requests) + page * len(self.requests)) * key_elements * dtype.itemsize
         reference = 8 * max(r.keys for r in self.requests) * (2 * key_elements + 4 * SAMPLE_TOKENS * q_heads)
@@ -57,11 +57,11 @@ class Attention:
         else:  # SDPA gathers every request's keys, in two types, and a hit needs a mask
             masks = sum(r.keys * r.fresh for r in self.requests if window or r.keys > r.fresh)
             held = 12 * key_elements * sum(r.keys + page for r in self.requests) + 64 * q_elements + 32 * masks
-        result = Result(suite, name, workloads.describe(self.requests), rows, facts)
+        result = CaseResult(suite, name, workloads.describe(self.requests), rows, facts)
         return Case(result, self.measure, 2 * pool + max(reference, held))
 
-    def measure(self, result: Result, rig: Rig) -> None:
-        contest(result, rig, _Problem(self.draw(rig.device), rig.miss_tokens))
+    def measure(self, result: CaseResult, timer: Timer) -> None:
+        measure_problem(result, timer, _Problem(self.draw(timer.device), timer.miss_tokens))
 
     def draw(self, device: torch.device) -> Inputs:
         heads, options = self.format.q_heads, dict(self.options)
@@ -105,10 +105,10 @@ class _Problem:
         self._hit, _ = inputs.part(chosen, max(fresh - HIT_TOKENS, 0), fresh)
 
     def prepare(self, name: str) -> Run:
-        return CONTENDERS[name].prepare(self.inputs)
+        return IMPLEMENTATIONS[name].prepare(self.inputs)
 
     def keeps_bits(self, name: str, out: Tensor) -> bool:
         """The request with most fresh tokens: in the batch, alone as a short hit, and alone as a miss."""
-        contender, in_batch = CONTENDERS[CONTENDERS[name].alone or name], out[self._rows]
-        others = (contender.prepare(inputs)()[0] for inputs in (self._hit, self._miss))
+        implementation, in_batch = IMPLEMENTATIONS[IMPLEMENTATIONS[name].alone or name], out[self._rows]
+        others = (implementation.prepare(inputs)()[0] for inputs in (self._hit, self._miss))
         return all(torch.equal(other[-len(in_batch) :], in_batch[-len(other) :]) for other in others)

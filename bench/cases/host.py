@@ -9,26 +9,28 @@ import numpy as np
 from prefixattn.cache import PrefixCache
 from prefixattn.ops import choose_backend, paged_attention, plan_attention
 
-from ..batches import Format, Request, int32, make_inputs, make_table
-from ..harness.records import Case, Result, Row
-from ..harness.timer import Rig
+from ..batches import Format, RequestSpec, int32, make_inputs, make_table
+from ..harness.records import Case, CaseResult, Row
+from ..harness.timer import Timer
 from .workloads import describe
 
 LAYERS = 32  # calls in a row, as a model makes them; too few to fill the device's queue
 TURN_TOKENS = 1000
 
 
-def _record(row: Row, rig: Rig, call: Callable[[], object], repeats: int = 1) -> None:
+def _record(row: Row, timer: Timer, call: Callable[[], object], repeats: int = 1) -> None:
     call()
-    row.record([rig.host_micros(call, repeats) for _ in range(rig.rounds)])
+    row.record([timer.host_micros(call, repeats) for _ in range(timer.rounds)])
 
 
-def plan_case(name: str, requests: Sequence[Request]) -> Case:
+def plan_case(name: str, requests: Sequence[RequestSpec]) -> Case:
     rows = [Row("plan_attention"), Row("plan.update")]
-    return Case(Result("host", name, describe(requests), rows, {"requests": len(requests)}), partial(_plan, requests))
+    return Case(
+        CaseResult("host", name, describe(requests), rows, {"requests": len(requests)}), partial(_plan, requests)
+    )
 
 
-def _plan(requests: Sequence[Request], result: Result, rig: Rig) -> None:
+def _plan(requests: Sequence[RequestSpec], result: CaseResult, timer: Timer) -> None:
     q_heads, kv_heads, dim, page, *_ = Format()
     starts = list(accumulate((request.fresh for request in requests), initial=0))
     batch = int32(starts), int32(request.keys for request in requests), make_table(requests, page)[0]
@@ -39,45 +41,45 @@ def _plan(requests: Sequence[Request], result: Result, rig: Rig) -> None:
         num_kv_heads=kv_heads,
         head_dim=dim,
         page_size=page,
-        device=rig.device,
+        device=timer.device,
     )
     for row in result.pending():
-        with rig.attempt(row):
+        with timer.attempt(row):
             in_place = row.name == "plan.update"
             plan = make_plan(max_tokens=starts[-1], max_requests=len(requests)) if in_place else make_plan()
             row.workspace_bytes = plan.workspace_bytes
-            _record(row, rig, partial(plan.update, *batch) if in_place else make_plan)
+            _record(row, timer, partial(plan.update, *batch) if in_place else make_plan)
 
 
-def call_case(requests: Sequence[Request], on_gpu: bool) -> Case:
-    result = Result("host", "call", describe(requests), [Row("paged_attention")])
+def call_case(requests: Sequence[RequestSpec], on_gpu: bool) -> Case:
+    result = CaseResult("host", "call", describe(requests), [Row("paged_attention")])
     if not on_gpu:
         result.drop_pending("unsupported", "needs a GPU")
     return Case(result, partial(_call, requests))
 
 
-def _call(requests: Sequence[Request], result: Result, rig: Rig) -> None:
+def _call(requests: Sequence[RequestSpec], result: CaseResult, timer: Timer) -> None:
     (row,), format = result.rows, Format()
-    result.facts["backend"] = choose_backend(rig.device, format.dtype, format.dim, format.page)
-    with rig.attempt(row):
-        inputs = make_inputs(requests, format, rig.device)
-        _record(row, rig, partial(paged_attention, *inputs.args, plan=inputs.plan()), LAYERS)
+    result.facts["backend"] = choose_backend(timer.device, format.dtype, format.dim, format.page)
+    with timer.attempt(row):
+        inputs = make_inputs(requests, format, timer.device)
+        _record(row, timer, partial(paged_attention, *inputs.args, plan=inputs.plan()), LAYERS)
 
 
 def lookup_case(tokens: int) -> Case:
     rows = [Row("lookup_list"), Row("lookup_array")]
-    return Case(Result("host", "lookup", f"{tokens:,} tokens", rows), partial(_lookup, tokens))
+    return Case(CaseResult("host", "lookup", f"{tokens:,} tokens", rows), partial(_lookup, tokens))
 
 
-def _lookup(count: int, result: Result, rig: Rig) -> None:
+def _lookup(count: int, result: CaseResult, timer: Timer) -> None:
     tokens, cache = np.random.default_rng(0).integers(128_000, size=count, dtype=np.int32), PrefixCache()
     for length in reversed(range(count, 0, -TURN_TOKENS)):  # as a conversation grows
         with cache.acquire(tokens[:length]) as lease:
             lease.publish(length)
     for row in result.pending():
-        with rig.attempt(row):
+        with timer.attempt(row):
             lookup = partial(cache.lookup, tokens.tolist() if row.name == "lookup_list" else tokens)
             if (found := lookup()) == count:
-                _record(row, rig, lookup)
+                _record(row, timer, lookup)
             else:
                 row.drop("wrong", f"it found {found:,} tokens")

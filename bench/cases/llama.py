@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from prefixattn.counts import cdiv
 from prefixattn.model import Engine, LlamaConfig
 from prefixattn.ops import layers
 from prefixattn.reference import layers as reference
 
-from ..harness.measure import contest
-from ..harness.records import Case, Result, Row
-from ..harness.timer import Rig, Run
+from ..harness.measure import measure_problem
+from ..harness.records import Case, CaseResult, Row
+from ..harness.timer import Run, Timer
 
 SMALL_LLAMA = LlamaConfig(
     vocab_size=4096,
@@ -36,20 +37,20 @@ def weight_shapes(config: LlamaConfig) -> dict[str, tuple[int, int]]:
 
 def matmul_case(name: str, rows: int, columns: int, inner: int, on_gpu: bool) -> Case:
     facts = {"flops": 2 * rows * columns * inner, "bytes": 2 * (rows * inner + columns * inner + rows * columns)}
-    contenders = [Row("matmul"), Row("cublas" if on_gpu else "cpu_blas", "dense")]
-    result = Result("matmul", f"{name}_{rows}", f"{rows} x {inner} x {columns}", contenders, facts)
+    results = [Row("matmul"), Row("cublas" if on_gpu else "cpu_blas", "dense")]
+    result = CaseResult("matmul", f"{name}_{rows}", f"{rows} x {inner} x {columns}", results, facts)
     return Case(result, partial(_matmul, rows, columns, inner), 6 * facts["bytes"])
 
 
-def _matmul(rows: int, columns: int, inner: int, result: Result, rig: Rig) -> None:
-    x, weight = (torch.randn(size, inner, dtype=torch.bfloat16, device=rig.device) for size in (rows, columns))
-    contest(result, rig, _Matmul(x, weight))
+def _matmul(rows: int, columns: int, inner: int, result: CaseResult, timer: Timer) -> None:
+    x, weight = (torch.randn(size, inner, dtype=torch.bfloat16, device=timer.device) for size in (rows, columns))
+    measure_problem(result, timer, _Matmul(x, weight))
 
 
 class _Matmul:
     def __init__(self, x: Tensor, weight: Tensor) -> None:
         self.x, self.weight, self.dtype = x, weight, x.dtype
-        rows = slice(None, None, -(-len(x) // 50))
+        rows = slice(None, None, cdiv(len(x), 50))
         self.samples: list[tuple[slice, tuple[Tensor, ...]]] = [(rows, (reference.matmul(x[rows], weight),))]
 
     def prepare(self, name: str) -> Run:
@@ -67,24 +68,24 @@ def first_token_case(name: str, config: LlamaConfig, cached: int, fresh: int) ->
     tokens = cached + fresh
     hits = [*(round(rate * tokens) for rate in HIT_RATES), cached]
     rows = [Row(f"{hit:,} cached") for hit in hits]
-    result = Result("first_token", name, f"{tokens:,} tokens", rows, {"tokens": tokens, "cached": hits})
+    result = CaseResult("first_token", name, f"{tokens:,} tokens", rows, {"tokens": tokens, "cached": hits})
     layer = sum(columns * inner for columns, inner in weight_shapes(config).values())
     kv = 2 * tokens * config.num_key_value_heads * config.head_dim
     elements = config.num_hidden_layers * (layer + kv) + 2 * config.vocab_size * config.hidden_size
     return Case(result, partial(_first_token, config), 2.25 * elements)
 
 
-def _first_token(config: LlamaConfig, result: Result, rig: Rig) -> None:
+def _first_token(config: LlamaConfig, result: CaseResult, timer: Timer) -> None:
     """Two prompts that part after the cached tokens take turns. The pool holds one, so each evicts the other's end."""
     tokens = result.facts["tokens"]
-    engine = Engine.from_config(config, rig.device, cache_tokens=tokens, cuda_graphs=False)
+    engine = Engine.from_config(config, timer.device, cache_tokens=tokens, cuda_graphs=False)
     prompt = torch.randint(config.vocab_size, [tokens]).tolist()
     _, miss_logits = _generate(engine, prompt, 0)
     for row, cached in zip(result.rows, result.facts["cached"]):
         if row.status == "pending":
             other = prompt[:cached] + [(token + 1) % config.vocab_size for token in prompt[cached:]]
-            with rig.attempt(row):
-                _take_turns(row, rig, partial(_generate, engine, cached=cached), other, prompt, miss_logits)
+            with timer.attempt(row):
+                _take_turns(row, timer, partial(_generate, engine, cached=cached), other, prompt, miss_logits)
 
 
 def _generate(engine: Engine, prompt: list[int], cached: int) -> tuple[float, Tensor]:
@@ -97,10 +98,10 @@ def _generate(engine: Engine, prompt: list[int], cached: int) -> tuple[float, Te
 
 
 def _take_turns(
-    row: Row, rig: Rig, generate: Callable, other: list[int], prompt: list[int], miss_logits: Tensor
+    row: Row, timer: Timer, generate: Callable, other: list[int], prompt: list[int], miss_logits: Tensor
 ) -> None:
     samples: list[float] = []
-    while len(samples) < rig.rounds and sum(samples) < 1e6 * rig.race_seconds / 4:
+    while len(samples) < timer.rounds and sum(samples) < 1e6 * timer.case_seconds / 4:
         (first, _), (second, logits) = generate(other), generate(prompt)
         samples += first, second
         row.hit_equals_miss = torch.equal(logits, miss_logits)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prefixattn.ops.checks.limits import MAX_CONTEXT
 
-from ..batches import Request, own
+from ..batches import RequestSpec, own
 
 COLUMNS = ("cached_prefix", "fresh_suffix")
 
@@ -21,7 +21,7 @@ TYPICAL_STEPS = {
 }
 
 
-def draw_steps(path: Path, count: int, seed: int) -> dict[str, Request]:
+def draw_steps(path: Path, count: int, seed: int) -> dict[str, RequestSpec]:
     """Each is named for its line."""
     try:
         steps = _read_steps(path)
@@ -31,7 +31,7 @@ def draw_steps(path: Path, count: int, seed: int) -> dict[str, Request]:
     return {f"line_{line}": steps[line] for line in lines}
 
 
-def _read_steps(path: Path) -> dict[int, Request]:
+def _read_steps(path: Path) -> dict[int, RequestSpec]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = {line: row for line, row in enumerate(csv.reader(file), 1) if "".join(row).strip()}
     if not rows:
@@ -44,7 +44,7 @@ def _read_steps(path: Path) -> dict[int, Request]:
     return {line: _parse_step(line, dict(zip(header, row))) for line, row in rows.items()}
 
 
-def _parse_step(line: int, row: dict[str, str]) -> Request:
+def _parse_step(line: int, row: dict[str, str]) -> RequestSpec:
     texts = [row.get(name, "").strip() for name in COLUMNS]
     if not all(map(str.isdecimal, texts)):
         raise ValueError(f"line {line}: {' and '.join(COLUMNS)} must be whole numbers, got {texts}")

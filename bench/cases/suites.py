@@ -7,7 +7,7 @@ import torch
 
 from prefixattn.model import LLAMA_3_8B
 
-from ..batches import Format, Request, own
+from ..batches import Format, RequestSpec, own
 from ..harness.records import SUITES, Case
 from . import host, llama
 from .attention import Attention
@@ -40,7 +40,7 @@ OPTIONS = {
 }
 
 
-def all_cases(on_gpu: bool, steps: Mapping[str, Request], shape: Attention | None = None) -> list[Case]:
+def all_cases(on_gpu: bool, steps: Mapping[str, RequestSpec], shape: Attention | None = None) -> list[Case]:
     """`shape` is never scaled down."""
     attention = {
         "workloads": {name: Attention(requests) for name, requests in WORKLOADS.items()},

@@ -4,18 +4,18 @@ import math
 import random
 from collections.abc import Sequence
 
-from ..batches import Request, own
+from ..batches import RequestSpec, own
 
 _mix = random.Random(0)
-WORKLOADS: dict[str, list[Request]] = {
+WORKLOADS: dict[str, list[RequestSpec]] = {
     "agent_step": [own(119_000, 875)],
     "agent_short": [own(119_000, 32)],
     "chat_mix": [own(_mix.randint(1_000, 30_000), _mix.choice([1, 1, 20, 100, 500])) for _ in range(32)],
     "small_hit": [own(2_048, 64)],
-    "shared_doc": [Request([("doc", 9_500)], 500)] * 16,
-    "shared_short": [Request([("doc", 32_000)], 8)] * 64,
-    "shared_decode": [Request([("doc", 16_000), ("own", 200)], 1)] * 256,
-    "shared_tree": [Request([("system", 4_000), (f"repo{r % 4}", 24_000), ("own", 300)], 4) for r in range(64)],
+    "shared_doc": [RequestSpec([("doc", 9_500)], 500)] * 16,
+    "shared_short": [RequestSpec([("doc", 32_000)], 8)] * 64,
+    "shared_decode": [RequestSpec([("doc", 16_000), ("own", 200)], 1)] * 256,
+    "shared_tree": [RequestSpec([("system", 4_000), (f"repo{r % 4}", 24_000), ("own", 300)], 4) for r in range(64)],
     "miss_8k": [own(0, 8_192)],
     "miss_32k": [own(0, 32_768)],
     "miss_short": [own(0, 512)] * 32,
@@ -29,11 +29,13 @@ def shorten(tokens: int) -> int:
     return min(tokens, round(3 * math.sqrt(tokens)))
 
 
-def scale_down(requests: Sequence[Request]) -> list[Request]:
-    return [Request([(name, shorten(length)) for name, length in runs], shorten(fresh)) for runs, fresh in requests[:4]]
+def scale_down(requests: Sequence[RequestSpec]) -> list[RequestSpec]:
+    return [
+        RequestSpec([(name, shorten(length)) for name, length in runs], shorten(fresh)) for runs, fresh in requests[:4]
+    ]
 
 
-def describe(requests: Sequence[Request]) -> str:
+def describe(requests: Sequence[RequestSpec]) -> str:
     def span(counts: list[int]) -> str:
         return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
 
@@ -41,7 +43,7 @@ def describe(requests: Sequence[Request]) -> str:
     return lengths if len(requests) == 1 else f"{len(requests)} x ({lengths})"
 
 
-def count_scores(requests: Sequence[Request], causal: bool, window: int | None) -> int:
+def count_scores(requests: Sequence[RequestSpec], causal: bool, window: int | None) -> int:
     """Pairs of a fresh token and a key that it sees."""
 
     def up_to(tokens: int) -> int:
@@ -51,7 +53,7 @@ def count_scores(requests: Sequence[Request], causal: bool, window: int | None) 
     return sum(up_to(r.keys) - up_to(r.keys - r.fresh) if causal else r.keys * r.fresh for r in requests)
 
 
-def count_keys(requests: Sequence[Request], window: int | None = None) -> int:
+def count_keys(requests: Sequence[RequestSpec], window: int | None = None) -> int:
     """Keys that any fresh token sees, with a shared one counted once."""
     seen: dict[tuple, int] = {}
     for index, request in enumerate(requests):

@@ -1,4 +1,4 @@
-"""Checks each contender on one problem, and races those that are right."""
+"""Checks each implementation on one problem, and times those that are right."""
 
 import math
 from dataclasses import replace
@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .records import Result, Row
-from .timer import Outputs, Rig, Run
+from .records import CaseResult, Row
+from .timer import Outputs, Run, Timer
 
 
 class Problem(Protocol):
@@ -22,29 +22,29 @@ class Problem(Protocol):
         """Whether rows of `out` come out the same from calls of other sizes."""
 
 
-def contest(result: Result, rig: Rig, problem: Problem) -> None:
+def measure_problem(result: CaseResult, timer: Timer, problem: Problem) -> None:
     """`result.facts` has the problem's flops and bytes."""
     flops, moved, floor = result.facts["flops"], result.facts["bytes"], None
-    if peaks := rig.peaks(problem.dtype):
+    if peaks := timer.peaks(problem.dtype):
         floor = max(flops / peaks.tflops / 1e6, moved / peaks.gbps / 1e3)
         result.facts |= {"floor_micros": floor, "peaks": peaks._asdict()}
 
     runs, replays, seconds = {}, {}, 0.0
     for row in result.pending():
-        with rig.attempt(row):
-            runs[row.name], outputs, row.workspace_bytes = rig.first_run(partial(problem.prepare, row.name))
+        with timer.attempt(row):
+            runs[row.name], outputs, row.workspace_bytes = timer.first_run(partial(problem.prepare, row.name))
             _check_values(row, outputs, problem)
         if row.status == "pending":
-            _check_bits(row, outputs[0], problem, rig)
+            _check_bits(row, outputs[0], problem, timer)
         if row.status == "pending":
             # Not an attempt: a failed capture spoils the stream and the generators, so it has to end the process.
-            replays[row.name], outputs, once = rig.capture(runs[row.name])
+            replays[row.name], outputs, once = timer.capture(runs[row.name])
             seconds += once
             _check_values(row, outputs, problem)
 
-    if racers := result.pending():
-        times = rig.race({row.name: replays[row.name] for row in racers}, rig.count_rounds(seconds))
-        for row in racers:
+    if timed := result.pending():
+        times = timer.time_rounds({row.name: replays[row.name] for row in timed}, timer.count_rounds(seconds))
+        for row in timed:
             micros = row.record(times[row.name])
             row.tflops, row.gbps, row.floor_share = flops / micros / 1e6, moved / micros / 1e3, floor and floor / micros
 
@@ -65,9 +65,9 @@ def _check_values(row: Row, outputs: Outputs, problem: Problem) -> None:
         row.drop("wrong", f"its error is {error:.1e}, and {tolerance:.1e} is allowed")
 
 
-def _check_bits(row: Row, out: Tensor, problem: Problem, rig: Rig) -> None:
+def _check_bits(row: Row, out: Tensor, problem: Problem, timer: Timer) -> None:
     """A peer that cannot make the other calls is still timed."""
-    with rig.attempt(row if row.kind == "ours" else replace(row)):
+    with timer.attempt(row if row.kind == "ours" else replace(row)):
         row.hit_equals_miss = problem.keeps_bits(row.name, out)
     by_chance = out.device.type == "cpu" and out.dtype == torch.float32  # float64 noise can survive that rounding
     if row.kind == "ours" and row.hit_equals_miss is False and not by_chance:

@@ -26,7 +26,7 @@ Status = Literal["pending", "ok", "wrong", "failed", "absent", "unsupported", "s
 
 @dataclass
 class Row:
-    """One contender in one case. Only a row that is "ok" has a time."""
+    """One implementation in one case. Only a row that is "ok" has a time."""
 
     name: str
     kind: Kind = "ours"
@@ -57,7 +57,7 @@ class Row:
 
 
 @dataclass
-class Result:
+class CaseResult:
     suite: str
     name: str
     shape: str
@@ -85,10 +85,10 @@ class Result:
 
 
 class Case(NamedTuple):
-    """`measure(result, rig)` fills in the pending rows. It runs in another process, so it must pickle."""
+    """`measure(result, timer)` fills in the pending rows. It runs in another process, so it must pickle."""
 
-    result: Result
-    measure: Callable[[Result, Any], None]
+    result: CaseResult
+    measure: Callable[[CaseResult, Any], None]
     memory_bytes: float = 0  # an estimate, made without allocating
 
 

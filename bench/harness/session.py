@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ..report import tables
 from ..targets import summarize
 from .machine import describe_machine, memory_bytes
-from .records import Case, Result, Row
-from .timer import GpuRig, Rig
+from .records import Case, CaseResult, Row
+from .timer import GpuTimer, Timer
 from .worker import Worker
 
 RESULTS, SPEED_CHART, FIRST_TOKEN_CHART = "results.json", "speed.png", "first_token.png"
@@ -43,7 +43,7 @@ class Session:
     def __init__(self, cases: Sequence[Case], settings: Settings) -> None:
         self._cases, self._settings = {case.result.id: case for case in cases}, settings
         self.machine = describe_machine(settings.on_gpu, settings.commit)
-        self.results: dict[str, Result] = {}
+        self.results: dict[str, CaseResult] = {}
         settings.folder.mkdir(parents=True, exist_ok=True)
         if settings.resume and (settings.folder / RESULTS).exists():
             self._load()
@@ -52,9 +52,9 @@ class Session:
             (settings.folder / name).unlink(missing_ok=True)
         if not settings.build_peers:  # each of its variants takes minutes to compile
             os.environ["FLASHINFER_DISABLE_JIT"] = "1"
-        self._worker = Worker(partial(GpuRig if settings.on_gpu else Rig, settings.rounds), settings.patience)
+        self._worker = Worker(partial(GpuTimer if settings.on_gpu else Timer, settings.rounds), settings.patience)
 
-    def measure(self, case: Case) -> Result:
+    def measure(self, case: Case) -> CaseResult:
         """A case runs once."""
         if case.result.id not in self.results:
             if reason := why_too_large(case, self._settings.on_gpu):
@@ -76,7 +76,7 @@ class Session:
             if figure := draw(self._all_results(), tables.hardware_name(self.machine)):
                 figure.savefig(self._settings.folder / name)
 
-    def _all_results(self) -> list[Result]:
+    def _all_results(self) -> list[CaseResult]:
         return [self.results.get(name, case.result) for name, case in self._cases.items()]
 
     def _header(self) -> dict[str, Any]:
@@ -102,7 +102,9 @@ class Session:
         try:
             document = json.loads(path.read_text())
             changed = [name for name, value in self._header().items() if document[name] != value]
-            results = [Result(**case | {"rows": [Row(**row) for row in case["rows"]]}) for case in document["cases"]]
+            results = [
+                CaseResult(**case | {"rows": [Row(**row) for row in case["rows"]]}) for case in document["cases"]
+            ]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"cannot resume from {path}: it holds no results of this benchmark ({error})") from error
         if changed:

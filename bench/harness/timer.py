@@ -36,11 +36,11 @@ def shuffled(names: list[str], rounds: int) -> Iterator[str]:
         yield from order.sample(names, len(names))
 
 
-class Rig:
+class Timer:
     """Times by the host's clock. `announce` is told who is about to run, and so who is to blame for a crash."""
 
     device = torch.device("cpu")
-    race_seconds = 0.25  # a slow case gets fewer rounds
+    case_seconds = 0.25  # a slow case gets fewer rounds
     miss_tokens = 256  # of the prefix, computed along with the fresh ones: the last chunk of a miss
 
     def __init__(self, rounds: int, announce: Announce) -> None:
@@ -78,7 +78,7 @@ class Rig:
         return 1e6 * (time.perf_counter() - start) / repeats
 
     def count_rounds(self, seconds_each: float) -> int:
-        return max(min(int(self.race_seconds / seconds_each), self.rounds), MIN_ROUNDS)
+        return max(min(int(self.case_seconds / seconds_each), self.rounds), MIN_ROUNDS)
 
     def first_run(self, prepare: Callable[[], Run]) -> tuple[Run, Outputs, int | None]:
         """Also the most memory that it took beside its outputs, where the allocator counts that."""
@@ -86,12 +86,12 @@ class Rig:
         return run, run(), None
 
     def capture(self, run: Run) -> tuple[Run, Outputs, float]:
-        """What `race` takes, its outputs, and roughly its seconds. `run` must have run, and must outlive the race."""
+        """What `time_rounds` takes, its outputs, and roughly its seconds. `run` must have run, and must outlive it."""
         start, outputs = time.perf_counter(), run()
         self.synchronize()
         return run, outputs, time.perf_counter() - start
 
-    def race(self, replays: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    def time_rounds(self, replays: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
         """Microseconds of each round."""
         times: dict[str, list[float]] = {name: [] for name in replays}
         for name in shuffled(list(replays), rounds):
@@ -100,15 +100,15 @@ class Rig:
         return times
 
     def peaks(self, dtype: torch.dtype) -> Peaks | None:
-        """None for a CPU, where the cases fit in cache and the contenders compute in different types."""
+        """None for a CPU, where the cases fit in cache and the implementations compute in different types."""
         return None
 
 
-class GpuRig(Rig):
+class GpuTimer(Timer):
     """Times graph replays by device events, each from a cold L2."""
 
     device = torch.device("cuda", 0)
-    race_seconds = 10.0
+    case_seconds = 10.0
     miss_tokens = 8192
     flush_bytes = 256 << 20  # five times an H100's L2
     peak_side = 8192  # of the matrices whose product sets the arithmetic peak
@@ -144,7 +144,7 @@ class GpuRig(Rig):
 
         return super().capture(replay)
 
-    def race(self, replays: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    def time_rounds(self, replays: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
         self.announce(None)
         flush = torch.empty(self.flush_bytes // 4, dtype=torch.int32, device=self.device)
         events: dict[str, list] = {name: [] for name in replays}
@@ -164,7 +164,7 @@ class GpuRig(Rig):
             a, b, product = torch.randn(3, self.peak_side, self.peak_side, dtype=dtype, device=self.device)
             source, target = torch.randn(2, self.flush_bytes, device=self.device)
             calls = {"flops": lambda: torch.mm(a, b.T, out=product), "bytes": lambda: target.copy_(source)}
-            micros = {name: statistics.median(times) for name, times in self.race(calls, 9).items()}
+            micros = {name: statistics.median(times) for name, times in self.time_rounds(calls, 9).items()}
             self._peaks[dtype] = Peaks(
                 2 * self.peak_side**3 / micros["flops"] / 1e6, 2 * source.nbytes / micros["bytes"] / 1e3
             )

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from prefixattn.counts import cdiv
+
 from ..batches import Inputs, int32
 from ..harness.records import AbsentError, UnableError
 from ..harness.timer import Run
@@ -103,7 +105,7 @@ def _flashinfer(inputs: Inputs, backend: str) -> Callable[[], tuple[Tensor, Tens
 
     q, k, v, option = inputs.q, inputs.k_cache, inputs.v_cache, inputs.options.get
     page, device = k.shape[1], q.device
-    pages = [row[: -(-keys // page)] for row, keys in zip(_table(inputs), inputs.keys)]
+    pages = [row[: cdiv(keys, page)] for row, keys in zip(_table(inputs), inputs.keys)]
     workspace = torch.empty(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
     try:

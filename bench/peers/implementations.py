@@ -45,7 +45,7 @@ def _features(inputs: Inputs) -> set[str]:
     return {*inputs.options, *(name for name, present in found.items() if present)}
 
 
-class Contender(NamedTuple):
+class Implementation(NamedTuple):
     kind: Kind
     make_run: Callable[[Inputs], Run]
     module: str = "torch"
@@ -71,14 +71,14 @@ _FA3 = _BASICS | {"softcap", "sinks", "return_lse", OTHER_DIMS}  # its FP8 would
 _FLASHINFER = _BASICS | {"softcap", "return_lse"}
 _VLLM_TRITON = _BASICS | {"softcap", "sinks", "alibi_slopes", "FP8", OTHER_DIMS}  # its float32 is TF32
 _SDPA = _BASICS | {"alibi_slopes", "float32", OTHER_DIMS}
-_flash = partial(Contender, "paged", module="vllm.vllm_flash_attn", hopper_only=True)
-_flashinfer = partial(Contender, "paged", module="flashinfer", hopper_only=True)
+_flash = partial(Implementation, "paged", module="vllm.vllm_flash_attn", hopper_only=True)
+_flashinfer = partial(Implementation, "paged", module="flashinfer", hopper_only=True)
 
 ON_GPU = {
-    "hopper": Contender("ours", partial(ours, backend="hopper")),
-    "hopper_no_plan": Contender("ours", partial(ours, backend="hopper", planned=False)),
-    "triton": Contender("ours", partial(ours, backend="triton")),
-    "triton_no_plan": Contender("ours", partial(ours, backend="triton", planned=False)),
+    "hopper": Implementation("ours", partial(ours, backend="hopper")),
+    "hopper_no_plan": Implementation("ours", partial(ours, backend="hopper", planned=False)),
+    "triton": Implementation("ours", partial(ours, backend="triton")),
+    "triton_no_plan": Implementation("ours", partial(ours, backend="triton", planned=False)),
     "fa3": _flash(peers.fa3, takes=_FA3),
     "fa3_1split": _flash(partial(peers.fa3, splits=1), takes=_FA3),
     "fa3_cascade": _flash(peers.fa3_cascade, takes={OTHER_DIMS}, alone="fa3"),
@@ -87,14 +87,14 @@ ON_GPU = {
         partial(peers.flashinfer_paged, backend="fa2"), takes=_FLASHINFER | {"FP8"}, hopper_only=False
     ),
     "flashinfer_cascade": _flashinfer(peers.flashinfer_cascade, takes=set(), alone="flashinfer_fa3"),
-    "vllm_triton": Contender(
+    "vllm_triton": Implementation(
         "paged", peers.vllm_triton, "vllm.v1.attention.ops.triton_unified_attention", _VLLM_TRITON
     ),
-    "cudnn_dense": Contender("dense", peers.cudnn_dense, takes=set()),
+    "cudnn_dense": Implementation("dense", peers.cudnn_dense, takes=set()),
 }
 ON_CPU = {
-    "torch": Contender("ours", partial(ours, backend="torch", planned=False)),
-    "sdpa": Contender("dense", peers.sdpa, takes=_SDPA),
-    "sdpa_float64": Contender("dense", partial(peers.sdpa, dtype=torch.float64), takes=_SDPA),
+    "torch": Implementation("ours", partial(ours, backend="torch", planned=False)),
+    "sdpa": Implementation("dense", peers.sdpa, takes=_SDPA),
+    "sdpa_float64": Implementation("dense", partial(peers.sdpa, dtype=torch.float64), takes=_SDPA),
 }
-CONTENDERS = ON_GPU | ON_CPU
+IMPLEMENTATIONS = ON_GPU | ON_CPU

@@ -7,14 +7,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from ..harness.records import Result
-from ..peers.implementations import CONTENDERS
+from ..harness.records import CaseResult
+from ..peers.implementations import IMPLEMENTATIONS
 from .tables import rounded
 
 _MARKERS = "osD^vP<>Xph"
 
 
-def draw_speed(results: Sequence[Result], hardware: str) -> Figure | None:
+def draw_speed(results: Sequence[CaseResult], hardware: str) -> Figure | None:
     """The workloads and a given shape, or in a run without them whatever attention was timed."""
     timed = [(result, row.micros) for result in results if (row := result.default_row()) and row.micros]
     timed = [pair for pair in timed if pair[0].suite in ("shape", "workloads")] or timed
@@ -23,7 +23,7 @@ def draw_speed(results: Sequence[Result], hardware: str) -> Figure | None:
     figure = Figure(figsize=(10, 2.4 + 0.42 * len(timed)), dpi=120, layout="constrained")
     figure.suptitle(f"Speed beside prefixattn's default back end\n{hardware}", parse_math=False)
     axes = figure.subplots()
-    points: dict[str, list[tuple[float, int, bool]]] = {name: [] for name in CONTENDERS}
+    points: dict[str, list[tuple[float, int, bool]]] = {name: [] for name in IMPLEMENTATIONS}
     for line, (result, ours) in enumerate(timed):
         for row in result.rows:
             if row.micros and row is not result.default_row():
@@ -31,7 +31,7 @@ def draw_speed(results: Sequence[Result], hardware: str) -> Figure | None:
     names = [name for name in points if points[name]]
     handles = [axes.axvline(1, color="black", linewidth=1.2, label="prefixattn")]
     for index, name in enumerate(names):
-        color = "black" if CONTENDERS[name].kind == "ours" else f"C{index % 10}"
+        color = "black" if IMPLEMENTATIONS[name].kind == "ours" else f"C{index % 10}"
         style: dict[str, Any] = {
             "marker": _MARKERS[index % len(_MARKERS)],
             "color": color,
@@ -41,7 +41,7 @@ def draw_speed(results: Sequence[Result], hardware: str) -> Figure | None:
         offset = 0.6 * ((index + 0.5) / len(names) - 0.5)
         for speed, line, exact in points[name]:
             axes.plot(speed, line + offset, fillstyle="full" if exact else "none", **style)
-        label = f"prefixattn {name}" if CONTENDERS[name].kind == "ours" else name
+        label = f"prefixattn {name}" if IMPLEMENTATIONS[name].kind == "ours" else name
         handles.append(Line2D([], [], label=label, **style))
     for line in range(0, len(timed), 2):
         axes.axhspan(line - 0.5, line + 0.5, color="#f3f3f3", zorder=0)
@@ -57,7 +57,7 @@ def draw_speed(results: Sequence[Result], hardware: str) -> Figure | None:
     return figure
 
 
-def draw_first_token(results: Sequence[Result], hardware: str) -> Figure | None:
+def draw_first_token(results: Sequence[CaseResult], hardware: str) -> Figure | None:
     result = next((result for result in results if result.suite == "first_token"), None)
     if not result or not any(row.micros for row in result.rows):
         return None

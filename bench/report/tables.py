@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..harness.records import SUITES, Result
+from ..harness.records import SUITES, CaseResult
 from ..peers.implementations import ON_GPU
 from ..targets import Target
 
@@ -55,11 +55,11 @@ def print_machine(machine: Mapping[str, Any]) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     _console().print(f"{hardware_name(machine)}; commit {machine['commit'] or 'unknown'}\n{versions}")
     if not machine["hardware"]["gpu"]:
-        peers = ", ".join(name for name, contender in ON_GPU.items() if contender.kind != "ours")
+        peers = ", ".join(name for name, implementation in ON_GPU.items() if implementation.kind != "ours")
         _console().print(f"No GPU: the suites' attention is scaled down and their Llama is small.\nAbsent: {peers}")
 
 
-def print_suite(results: Sequence[Result]) -> None:
+def print_suite(results: Sequence[CaseResult]) -> None:
     """The rows that were timed, and then why the others were not."""
     timed = {result.name: [row for row in result.rows if row.status == "ok"] for result in results}
     fields = [name for name in COLUMNS if any(getattr(row, name) is not None for of in timed.values() for row in of)]
@@ -72,7 +72,7 @@ def print_suite(results: Sequence[Result]) -> None:
         for result in results
         if (rows := timed[result.name])
     ]
-    _print_table(SUITES[results[0].suite], ["case", "contender"], [COLUMNS[name][0] for name in fields], lines)
+    _print_table(SUITES[results[0].suite], ["case", "implementation"], [COLUMNS[name][0] for name in fields], lines)
 
     untimed = defaultdict(list)
     for result in results:

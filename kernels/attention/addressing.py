@@ -12,7 +12,9 @@ from .records import Entry, Item, Merge
 ITEM_SIZE = tl.constexpr(len(Item._fields))
 ENTRY_SIZE = tl.constexpr(len(Entry._fields))
 MERGE_SIZE = tl.constexpr(len(Merge._fields))
-TOKEN, POSITION, SLOT_BASE = (tl.constexpr(Entry._fields.index(name)) for name in ("token", "position", "slot_base"))
+TOKEN, POSITION, PARTIAL_BASE = (
+    tl.constexpr(Entry._fields.index(name)) for name in ("token", "position", "partial_base")
+)
 HEAD = tl.constexpr(Item._fields.index("head"))
 NARROW_ROWS = tl.constexpr(records.NARROW_ROWS)
 ITEM_ROWS = tl.constexpr(records.ITEM_ROWS)
@@ -66,7 +68,7 @@ class Pages(NamedTuple):
 
 @triton.jit
 def load_item(items: tl.tensor, index: tl.tensor, exists: tl.tensor, member: tl.tensor) -> Item:
-    """The item of one member of a gang. One that does not exist has no rows."""
+    """The item of one member of a head group. One that does not exist has no rows."""
     fields: tl.tuple = ()
     for i in tl.static_range(ITEM_SIZE):
         field = tl.load(items + index * ITEM_SIZE + i, exists, 0)
@@ -117,11 +119,11 @@ def store_lse(
 
 @triton.jit
 def state_pointers(
-    partials: tl.tensor, slots: tl.tensor, heads: tl.tensor, dims: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
+    buffer: tl.tensor, partials: tl.tensor, heads: tl.tensor, dims: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    slot = partials + slots.to(tl.int64) * SHAPE.slot_size
-    stats = slot + SHAPE.kv_heads * SHAPE.group * SHAPE.dim + heads * 2
-    return stats, live, (slot + heads * SHAPE.dim)[:, None] + dims[None, :], within_dim(live, dims, SHAPE)
+    start = buffer + partials.to(tl.int64) * SHAPE.partial_size
+    stats = start + SHAPE.kv_heads * SHAPE.group * SHAPE.dim + heads * 2
+    return stats, live, (start + heads * SHAPE.dim)[:, None] + dims[None, :], within_dim(live, dims, SHAPE)
 
 
 @triton.jit

@@ -16,8 +16,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..gluon_compat import tma_load, view
 from .addressing import (
+    PARTIAL_BASE,
     POSITION,
-    SLOT_BASE,
     TOKEN,
     Buffers,
     Pages,
@@ -49,7 +49,7 @@ class Queue(NamedTuple):
     entries: Any
     first: Any
     last: Any
-    member: Any  # of its gang
+    member: Any  # of its head group
     tokens: Any  # rows of q
 
 
@@ -213,9 +213,9 @@ def _queries(
 def _stored(
     buffers: Buffers, queue: Queue, item: Item, rows: gl.tensor, segment: gl.tensor, SHAPE: gl.constexpr
 ) -> gl.tuple:
-    slots = lookup(queue.entries, SLOT_BASE, item, rows, SHAPE) + segment
+    partials = lookup(queue.entries, PARTIAL_BASE, item, rows, SHAPE) + segment
     dims = gl.arange(0, SHAPE.dim, gl.SliceLayout(0, _mma_layout(SHAPE.dim)))
-    return state_pointers(buffers.partials, slots, query_heads(item, rows, SHAPE), dims, rows < item.rows, SHAPE)
+    return state_pointers(buffers.partials, partials, query_heads(item, rows, SHAPE), dims, rows < item.rows, SHAPE)
 
 
 @gluon.constexpr_function
@@ -436,8 +436,11 @@ def attend(
     ranges_at: gl.int32,
     SHAPE: gl.constexpr,
 ) -> None:
-    """Gang g takes the items from ranges[g] to ranges[g + 1], each of its programs for one head."""
-    own_range, member = buffers.ranges + ranges_at + gl.program_id(0) // SHAPE.gang, gl.program_id(0) % SHAPE.gang
+    """Queue g takes the items from ranges[g] to ranges[g + 1], each of its programs for one head."""
+    own_range, member = (
+        buffers.ranges + ranges_at + gl.program_id(0) // SHAPE.head_group,
+        gl.program_id(0) % SHAPE.head_group,
+    )
     queue = Queue(buffers.items, buffers.entries, gl.load(own_range), gl.load(own_range + 1), member, tokens)
     if queue.first == queue.last:
         return

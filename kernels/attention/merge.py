@@ -26,8 +26,8 @@ def merge_partials(
         record = merges + 1 + index * MERGE_SIZE
         merge = Merge(tl.load(record), tl.load(record + 1), tl.load(record + 2))
         total = empty_state(HEADS, SHAPE.width)
-        for slot in tl.range(merge.first_slot, merge.first_slot + merge.slots, num_stages=STAGES):
-            where = state_pointers(buffers.partials, tl.cast(slot, tl.int32), heads, dims, everywhere, SHAPE)
+        for partial in tl.range(merge.first_partial, merge.first_partial + merge.partials, num_stages=STAGES):
+            where = state_pointers(buffers.partials, tl.cast(partial, tl.int32), heads, dims, everywhere, SHAPE)
             total = fold(total, load_state(where))
         store_output(buffers, opts, total, merge.token, heads, everywhere & (merge.token < tokens), SHAPE)
 

@@ -22,7 +22,7 @@ ITEM_COST = tl.constexpr(records.ITEM_COST)
 tile_span = triton.jit(records.tile_span)
 
 
-class Batch(NamedTuple):
+class Lengths(NamedTuple):
     cu_seqlens_q: Any
     seqused_k: Any
     requests: Any
@@ -30,14 +30,14 @@ class Batch(NamedTuple):
     window: Any
 
 
-class Request(NamedTuple):
+class RequestTasks(NamedTuple):
     first_token: Any
     fresh: Any
     keys: Any
-    chains: Any  # tiles of rows
-    start: Any  # of its last chain, which is its longest
+    tasks: Any  # tiles of rows
+    start: Any  # of its last task, which is its longest
     end: Any
-    first_end: Any  # of its first chain
+    first_end: Any  # of its first task
     tile_cost: Any
 
 
@@ -49,36 +49,36 @@ def segment_of(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _token_range(batch: Batch, index: tl.tensor) -> tl.tuple:
+def _token_range(batch: Lengths, index: tl.tensor) -> tl.tuple:
     first = tl.load(batch.cu_seqlens_q + index, index <= batch.requests, batch.tokens)
     return first, tl.load(batch.cu_seqlens_q + index + 1, index < batch.requests, batch.tokens)
 
 
 @triton.jit
-def _chain(batch: Batch, fresh: tl.tensor, keys: tl.tensor, chain: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
-    """A chain's first token within its request, its token count, and its span of tiles."""
-    first = chain * (ITEM_ROWS // SHAPE.group)
+def _task(batch: Lengths, fresh: tl.tensor, keys: tl.tensor, task: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """A task's first token within its request, its token count, and its span of tiles."""
+    first = task * (ITEM_ROWS // SHAPE.group)
     count = tl.minimum(fresh - first, ITEM_ROWS // SHAPE.group)
     low = keys - fresh + first
     return first, count, tile_span(low, low + count - 1, keys, batch.window, tl.constexpr(SHAPE.causal), SHAPE.tile)
 
 
 @triton.jit
-def _request(batch: Batch, index: tl.tensor, valid: tl.tensor, SHAPE: tl.constexpr) -> Request:
+def _request(batch: Lengths, index: tl.tensor, valid: tl.tensor, SHAPE: tl.constexpr) -> RequestTasks:
     """If `cu_seqlens_q` is not valid, every row counts as padding."""
     first, last = _token_range(batch, index)
     first = tl.where(valid | (index > batch.requests), first, 0)
     fresh = tl.where(valid | (index >= batch.requests), last, 0) - first
     keys = tl.minimum(tl.maximum(tl.load(batch.seqused_k + index, index < batch.requests, 0), 0), MAX_CONTEXT)
-    chains = tl.cdiv(fresh, ITEM_ROWS // SHAPE.group)
-    span, first_span = _chain(batch, fresh, keys, chains - 1, SHAPE)[2], _chain(batch, fresh, keys, 0, SHAPE)[2]
+    tasks = tl.cdiv(fresh, ITEM_ROWS // SHAPE.group)
+    span, first_span = _task(batch, fresh, keys, tasks - 1, SHAPE)[2], _task(batch, fresh, keys, 0, SHAPE)[2]
     tile_cost = tl.where(fresh * SHAPE.group <= ITEM_ROWS // 2, HALF_TILE_COST, TILE_COST)
-    return Request(first, fresh, keys, chains, span[0], span[1], first_span[1], tile_cost)
+    return RequestTasks(first, fresh, keys, tasks, span[0], span[1], first_span[1], tile_cost)
 
 
 @triton.jit
-def _tails(batch: Batch, request: Request, room: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """How many segments at the end of each chain become items of their own, so that the rest fits the room."""
+def _tails(batch: Lengths, request: RequestTasks, room: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """How many segments at the end of each task become items of their own, so that the rest fits the room."""
     fits = request.start + room // request.tile_cost
     tails = tl.where(fits < request.end, segment_of(request.end - 1) - segment_of(fits) + 1, 0)
     tails = tl.minimum(tl.minimum(tails, most), segment_of(request.first_end - 1) - segment_of(request.start))
@@ -86,13 +86,13 @@ def _tails(batch: Batch, request: Request, room: tl.tensor, most: tl.tensor) -> 
 
 
 @triton.jit
-def _head_cost(request: Request, tails: tl.tensor) -> tl.tensor:
+def _head_cost(request: RequestTasks, tails: tl.tensor) -> tl.tensor:
     end = tl.minimum(request.end, segment_start(segment_of(request.end - 1) - tails + 1))
     return (end - request.start) * request.tile_cost
 
 
 @triton.jit
-def _room(batch: Batch, workers: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+def _room(batch: Lengths, workers: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Whether `cu_seqlens_q` is valid, and the most that one item should cost.
 
     Items like the longest take some number of rounds over the SMs, and together they should fit the mean load.
@@ -106,7 +106,7 @@ def _room(batch: Batch, workers: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
         cost = (request.end - request.start) * request.tile_cost + ITEM_COST
         longest = tl.maximum(longest, tl.where(request.fresh > 0, cost, 0))
         mean_cost = cost - tl.minimum(request.end - request.first_end, request.end - request.start) * TILE_COST // 2
-        total += request.chains.to(tl.float32) * tl.where(request.start > 0, cost, mean_cost)
+        total += request.tasks.to(tl.float32) * tl.where(request.start > 0, cost, mean_cost)
     valid, load = tl.max(faults, 0) == 0, tl.sum(total, 0) * SHAPE.kv_heads / workers
     rounds = tl.ceil(load / tl.maximum(tl.max(longest, 0), 1))
     # After many rounds the last one's idle SMs cost less than the partial states would.
@@ -114,20 +114,22 @@ def _room(batch: Batch, workers: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _most_tails(batch: Batch, valid: tl.tensor, room: tl.tensor, limits: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
-    """The cap on each chain's tails that keeps slots and items within their buffers."""
-    max_slots, max_tails = limits
+def _most_tails(batch: Lengths, valid: tl.tensor, room: tl.tensor, limits: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    """The cap on each task's tails that keeps partials and items within their buffers."""
+    max_partials, max_tails = limits
     zeros = tl.zeros([BLOCK], tl.int32)
-    slots, items, tokens, chains = zeros, zeros, zeros, zeros
+    partials, items, tokens, tasks = zeros, zeros, zeros, zeros
     for block in range(0, batch.requests, BLOCK):
         request = _request(batch, block + tl.arange(0, BLOCK), valid, SHAPE)
         tails = _tails(batch, request, room, MAX_CONTEXT)
-        slots += tl.where(tails > 0, request.fresh * (tails + 1), 0)
-        items += request.chains * tails
+        partials += tl.where(tails > 0, request.fresh * (tails + 1), 0)
+        items += request.tasks * tails
         tokens += tl.where(tails > 0, request.fresh, 0)
-        chains += tl.where(tails > 0, request.chains, 0)
-    most = tl.minimum(max_slots // tl.maximum(tl.sum(tokens, 0), 1) - 1, max_tails // tl.maximum(tl.sum(chains, 0), 1))
-    return tl.where((tl.sum(slots, 0) <= max_slots) & (tl.sum(items, 0) <= max_tails), MAX_CONTEXT, most)
+        tasks += tl.where(tails > 0, request.tasks, 0)
+    most = tl.minimum(
+        max_partials // tl.maximum(tl.sum(tokens, 0), 1) - 1, max_tails // tl.maximum(tl.sum(tasks, 0), 1)
+    )
+    return tl.where((tl.sum(partials, 0) <= max_partials) & (tl.sum(items, 0) <= max_tails), MAX_CONTEXT, most)
 
 
 @triton.jit
@@ -137,14 +139,14 @@ def _store(records: tl.tensor, index: tl.tensor, fields: tl.tuple, live: tl.tens
 
 
 @triton.jit
-def _queue_start(gang: tl.tensor, count: tl.tensor, gangs: tl.tensor) -> tl.tensor:
-    """Items are dealt to the gangs back and forth, and each gang's lie together."""
-    rounds, rest = count // gangs, count % gangs
-    return gang * rounds + tl.where(rounds % 2 == 0, tl.minimum(gang, rest), tl.maximum(gang - gangs + rest, 0))
+def _queue_start(queue: tl.tensor, count: tl.tensor, queues: tl.tensor) -> tl.tensor:
+    """Items are dealt to the queues back and forth, and each queue's lie together."""
+    rounds, rest = count // queues, count % queues
+    return queue * rounds + tl.where(rounds % 2 == 0, tl.minimum(queue, rest), tl.maximum(queue - queues + rest, 0))
 
 
 @triton.jit(
-    do_not_specialize=["requests", "tokens", "window", "workers", "gangs", "max_slots", "max_tails"],
+    do_not_specialize=["requests", "tokens", "window", "workers", "queues", "max_partials", "max_tails"],
     do_not_specialize_on_alignment=["cu_seqlens_q", "seqused_k"],
 )
 def schedule(
@@ -158,66 +160,66 @@ def schedule(
     tokens: tl.int32,
     window: tl.int32,
     workers: tl.int32,
-    gangs: tl.int32,
-    max_slots: tl.int32,
+    queues: tl.int32,
+    max_partials: tl.int32,
     max_tails: tl.int32,
     SHAPE: tl.constexpr,
 ) -> None:
-    """The grid is [requests + 1, any]. Gang g gets the items from ranges[g] to ranges[g + 1]."""
-    COPIES: tl.constexpr = SHAPE.kv_heads // SHAPE.gang
-    batch, own_index = Batch(cu_seqlens_q, seqused_k, requests, tokens, window), tl.program_id(0)
+    """The grid is [requests + 1, any]. Queue g gets the items from ranges[g] to ranges[g + 1]."""
+    HEAD_GROUPS: tl.constexpr = SHAPE.kv_heads // SHAPE.head_group
+    batch, own_index = Lengths(cu_seqlens_q, seqused_k, requests, tokens, window), tl.program_id(0)
     valid, room = _room(batch, workers, SHAPE)
-    most = _most_tails(batch, valid, room, (max_slots, max_tails), SHAPE)
+    most = _most_tails(batch, valid, room, (max_partials, max_tails), SHAPE)
     own = _request(batch, own_index, valid, SHAPE)
     own_tails = _tails(batch, own, room, most)
     own_cost = _head_cost(own, own_tails)
 
-    # The chains' heads go first, the costliest request's foremost, and then the tails, which fill the gaps.
+    # The tasks' heads go first, the costliest request's foremost, and then the tails, which fill the gaps.
     zeros = tl.zeros([BLOCK], tl.int32)
-    heads_before, tails_before, slots_before, merges_before = zeros, zeros, zeros, zeros
+    heads_before, tails_before, partials_before, merges_before = zeros, zeros, zeros, zeros
     all_heads, all_tails, all_merges = zeros, zeros, zeros
     for block in range(0, requests + 1, BLOCK):
         index = block + tl.arange(0, BLOCK)
         request = _request(batch, index, valid, SHAPE)
         tails = _tails(batch, request, room, most)
         cost, earlier, split = _head_cost(request, tails), index < own_index, tl.where(tails > 0, request.fresh, 0)
-        heads_before += tl.where((cost > own_cost) | ((cost == own_cost) & earlier), request.chains, 0)
-        tails_before += tl.where(earlier, request.chains * tails, 0)
-        slots_before += tl.where(earlier, split * (tails + 1), 0)
+        heads_before += tl.where((cost > own_cost) | ((cost == own_cost) & earlier), request.tasks, 0)
+        tails_before += tl.where(earlier, request.tasks * tails, 0)
+        partials_before += tl.where(earlier, split * (tails + 1), 0)
         merges_before += tl.where(earlier, split, 0)
-        all_heads += request.chains
-        all_tails += request.chains * tails
+        all_heads += request.tasks
+        all_tails += request.tasks * tails
         all_merges += split
     first_head, first_tail = tl.sum(heads_before, 0), tl.sum(all_heads + tails_before, 0)
-    first_slot, first_merge = tl.sum(slots_before, 0), tl.sum(merges_before, 0)
-    count, merge_count = tl.sum(all_heads + all_tails, 0) * COPIES, tl.sum(all_merges, 0)
+    first_partial, first_merge = tl.sum(partials_before, 0), tl.sum(merges_before, 0)
+    count, merge_count = tl.sum(all_heads + all_tails, 0) * HEAD_GROUPS, tl.sum(all_merges, 0)
 
     begin, step = tl.program_id(1) * BLOCK, tl.num_programs(1) * BLOCK
     if own_index == requests:
         tl.store(merges, merge_count)
-        for block in range(begin, gangs + 1, step):
-            gang = block + tl.arange(0, BLOCK)
-            tl.store(ranges + gang, _queue_start(gang, count, gangs), gang <= gangs)
+        for block in range(begin, queues + 1, step):
+            queue = block + tl.arange(0, BLOCK)
+            tl.store(ranges + queue, _queue_start(queue, count, queues), queue <= queues)
 
     for block in range(begin, own.fresh, step):
         nth = block + tl.arange(0, BLOCK)
-        token, slot, live = own.first_token + nth, first_slot + nth * (own_tails + 1), nth < own.fresh
-        end = _chain(batch, own.fresh, own.keys, nth // (ITEM_ROWS // SHAPE.group), SHAPE)[2][1]
-        entry = Entry(token, own.keys - own.fresh + nth, slot + own_tails - segment_of(end - 1))
+        token, partial, live = own.first_token + nth, first_partial + nth * (own_tails + 1), nth < own.fresh
+        end = _task(batch, own.fresh, own.keys, nth // (ITEM_ROWS // SHAPE.group), SHAPE)[2][1]
+        entry = Entry(token, own.keys - own.fresh + nth, partial + own_tails - segment_of(end - 1))
         _store(entries, token, entry, live)
-        _store(merges + 1, first_merge + nth, Merge(token, slot, own_tails + 1), live & (own_tails > 0))
+        _store(merges + 1, first_merge + nth, Merge(token, partial, own_tails + 1), live & (own_tails > 0))
 
-    for block in range(begin, own.chains * (own_tails + 1) * COPIES, step):
+    for block in range(begin, own.tasks * (own_tails + 1) * HEAD_GROUPS, step):
         nth = block + tl.arange(0, BLOCK)
-        part = nth // (own.chains * COPIES)  # 0 for a head, then the tails from the far end
-        first, fresh, span = _chain(batch, own.fresh, own.keys, own.chains - 1 - nth // COPIES % own.chains, SHAPE)
+        part = nth // (own.tasks * HEAD_GROUPS)  # 0 for a head, then the tails from the far end
+        first, fresh, span = _task(batch, own.fresh, own.keys, own.tasks - 1 - nth // HEAD_GROUPS % own.tasks, SHAPE)
         start, end, mask_until, mask_from = span
         last_segment = segment_of(end - 1) - tl.where(part == 0, own_tails, part - 1)
         start = tl.where(part == 0, start, segment_start(last_segment))
         item = Item(
             own.first_token + first,
             fresh * SHAPE.group,
-            nth % COPIES * SHAPE.gang,
+            nth % HEAD_GROUPS * SHAPE.head_group,
             own_index,
             start,
             tl.minimum(end, segment_start(last_segment + 1)),
@@ -230,7 +232,7 @@ def schedule(
             0,
             own_tails == 0,
         )
-        rank = nth + tl.where(part == 0, first_head, first_tail - own.chains) * COPIES
-        turn = rank // gangs
-        gang = tl.where(turn % 2 == 0, rank % gangs, gangs - 1 - rank % gangs)
-        _store(items, _queue_start(gang, count, gangs) + turn, item, part <= own_tails)
+        rank = nth + tl.where(part == 0, first_head, first_tail - own.tasks) * HEAD_GROUPS
+        turn = rank // queues
+        queue = tl.where(turn % 2 == 0, rank % queues, queues - 1 - rank % queues)
+        _store(items, _queue_start(queue, count, queues) + turn, item, part <= own_tails)

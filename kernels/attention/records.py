@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 MAX_CONTEXT = 1 << 20
 ITEM_ROWS = 128  # two warpgroups of 64
-NARROW_ROWS = 16  # the smallest tile of an MMA; the plain kernel has a variant this tall
+NARROW_ROWS = 16  # the smallest tile of an MMA; the Triton kernel has a variant this tall
 
 # The planners' cost model, in tenths of the time of one full tile.
 TILE_COST = 10
@@ -17,7 +17,7 @@ ITEM_COST = 20  # starting and finishing an item
 
 
 class Item(NamedTuple):
-    """Up to 128 rows of one KV head, over a run of key tiles. A record stands for `Shape.gang` heads in a row."""
+    """Up to 128 rows of one KV head, over a run of key tiles. A record stands for each head of a head group."""
 
     first_entry: Any  # where its tokens start in the list of entries
     rows: Any  # tokens times the query heads of a group
@@ -31,7 +31,7 @@ class Item(NamedTuple):
     keys: Any  # and so may those from here on
     segment: Any  # the one that holds `start`
     folds: Any  # starts at its rows' first keys, so it folds its segments where others store them
-    resumes: Any  # an earlier wave left its first segment half done
+    resumes: Any  # an earlier pass left its first segment half done
     whole: Any  # covers all of its rows' keys, so it writes the output
 
 
@@ -40,29 +40,29 @@ class Entry(NamedTuple):
 
     token: Any
     position: Any
-    slot_base: Any  # its partial state for segment s lies in slot `slot_base + s`
+    partial_base: Any  # its partial state for segment s has the number `partial_base + s`
 
 
 class Merge(NamedTuple):
     """A token that no item covers whole."""
 
     token: Any
-    first_slot: Any
-    slots: Any
+    first_partial: Any
+    partials: Any
 
 
-class Shape(NamedTuple):
+class KernelShape(NamedTuple):
     """What a kernel is compiled for."""
 
     kv_heads: int
     group: int  # query heads per KV head
-    gang: int  # KV heads per item record
+    head_group: int  # neighbouring KV heads that one item record stands for
     dim: int
     width: int  # dim, padded to a power of two
     tile: int
     page: int | None  # None for a dense cache, whose length may grow
     causal: bool
-    slot_size: int  # floats in one token's partial state: [heads, dim] values, then [heads, 2] of max and sum
+    partial_size: int  # floats in one token's partial state: [heads, dim] values, then [heads, 2] of max and sum
 
 
 def power_of_two(size: int) -> int:

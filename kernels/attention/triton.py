@@ -5,8 +5,8 @@ import triton.language as tl
 
 from .addressing import (
     NARROW_ROWS,
+    PARTIAL_BASE,
     POSITION,
-    SLOT_BASE,
     TOKEN,
     Buffers,
     Cache,
@@ -123,13 +123,13 @@ def _attend_rows(
     live, dims = (rows < item.rows) & (tokens < token_count), tl.arange(0, SHAPE.width)
     q = tl.load(row_starts(buffers.q, tokens, heads)[:, None] + dims[None, :], within_dim(live, dims, SHAPE), 0.0)
     queries = q, lookup(buffers.entries, POSITION, item, rows, SHAPE), score_factors(opts, item.head, heads)
-    slot_base = lookup(buffers.entries, SLOT_BASE, item, rows, SHAPE)
+    partial_base = lookup(buffers.entries, PARTIAL_BASE, item, rows, SHAPE)
 
     total = empty_state(rows.shape[0], SHAPE.width)
     first, segment = item.start, item.segment
     while first < item.end:
         last = tl.minimum(segment_start(segment + 1), item.end)
-        stored = state_pointers(buffers.partials, slot_base + segment, heads, dims, live, SHAPE)
+        stored = state_pointers(buffers.partials, partial_base + segment, heads, dims, live, SHAPE)
         state = empty_state(rows.shape[0], SHAPE.width)
         if (first == item.start) & (item.resumes != 0):
             state = load_state(stored)
@@ -167,11 +167,11 @@ def attend(
     NARROW: tl.constexpr,
 ) -> None:
     """Takes the narrow items of a range or the wide ones, as BLOCKS blocks of ROWS rows. Any grid covers them all."""
-    PER_RECORD: tl.constexpr = SHAPE.gang * BLOCKS
+    PER_RECORD: tl.constexpr = SHAPE.head_group * BLOCKS
     caches = k_cache, v_cache, Pages(table, first_slot, table_stride, requests, slots, pool)
     first, last = tl.load(buffers.ranges + ranges_at), tl.load(buffers.ranges + ranges_at + 1)
     for turn in range(first * PER_RECORD + tl.program_id(0), last * PER_RECORD, tl.num_programs(0)):
-        item = load_item(buffers.items, turn // PER_RECORD, True, turn // BLOCKS % SHAPE.gang)
+        item = load_item(buffers.items, turn // PER_RECORD, True, turn // BLOCKS % SHAPE.head_group)
         first_row = turn % BLOCKS * ROWS
         if (first_row < item.rows) & ((item.rows <= NARROW_ROWS) == NARROW):
             rows = first_row + tl.arange(0, ROWS)

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixattn.counts import cdiv
+
 GROUP = tl.constexpr(8)  # row tiles that run side by side, so that a column of weights is read from L2 by all but one
 
 
@@ -42,13 +44,13 @@ def choose_tile(rows: int, columns: int, element_size: int, sms: int, fewest_row
     """The tile that leaves the busiest SM the least to load."""
 
     def loads(tile: Tile) -> int:
-        return -(-_count_programs(tile, rows, columns) // sms) * (tile.rows + tile.columns)
+        return cdiv(_count_programs(tile, rows, columns), sms) * (tile.rows + tile.columns)
 
     return FLOAT32_TILE if element_size == 4 else min((tile for tile in TILES if tile.rows >= fewest_rows), key=loads)
 
 
 def _count_programs(tile: Tile, rows: int, columns: int) -> int:
-    return -(-rows // tile.rows) * -(-columns // tile.columns)
+    return cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixattn.counts import cdiv
+
 from ..attention.records import power_of_two
 
 TILE_ELEMENTS = 4096  # two 16-byte loads for each thread of eight warps
@@ -13,7 +15,7 @@ def _launch(kernel: triton.JITFunction, rows: int, width: int, *args: object, sp
     """With `split_rows`, a second axis of the grid walks along the rows; without it, each program does."""
     columns = min(power_of_two(width), TILE_ELEMENTS)
     tile_rows = TILE_ELEMENTS // columns
-    grid = (-(-rows // tile_rows), -(-width // columns) if split_rows else 1)
+    grid = (cdiv(rows, tile_rows), cdiv(width, columns) if split_rows else 1)
     kernel[grid](*args, rows, WIDTH=width, ROWS=tile_rows, COLUMNS=columns, num_warps=8, enable_fp_fusion=False)
 
 

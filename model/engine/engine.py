@@ -13,7 +13,7 @@ from torch import Tensor
 
 from prefixattn.cache import CachePolicy, ExplicitPrefix, Lease, Miss, PoolFullError, PrefixCache, Reason, Stats, Usage
 from prefixattn.cache.checks import check_tenant
-from prefixattn.counts import check_count
+from prefixattn.counts import cdiv, check_count
 from prefixattn.ops.backends import uses_kernels
 
 from ..checkpoint import Checkpoint
@@ -82,7 +82,7 @@ class Engine:
         check_count("cache_tokens", cache_tokens, 1)
         check_count("page_size", page_size, 1)
         check_count("max_step_tokens", max_step_tokens, 1)
-        pages = -(-cache_tokens // page_size)
+        pages = cdiv(cache_tokens, page_size)
         self.model, self.tokenizer, self.end_tokens = model, tokenizer, frozenset(end_tokens)
         self.cache_tokens, self.max_step_tokens = pages * page_size, max_step_tokens
         self.cache = PrefixCache(pages, page_size, policy)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from prefixattn.counts import cdiv
 from prefixattn.ops import Plan, plan_attention
 from prefixattn.ops.layers import log_softmax
 
@@ -66,7 +67,7 @@ class Runner:
         self.model, self.page_size = model, page_size
         shape = (config.num_hidden_layers, 2, pages, page_size, config.num_key_value_heads, config.head_dim)
         self.kv = torch.empty(shape, dtype=model.dtype, device=model.device)  # a host touches no page until its use
-        self._max_pages = min(pages, -(-config.max_position_embeddings // page_size))
+        self._max_pages = min(pages, cdiv(config.max_position_embeddings, page_size))
         self._graphs: dict[int, Graph] = {}
 
     @torch.inference_mode()
@@ -146,7 +147,7 @@ class Runner:
         seqused_k = np.array([chunk.start for chunk in chunks], np.int32) + fresh
         cu_seqlens_q = np.zeros(len(chunks) + 1, np.int32)
         np.cumsum(fresh, out=cu_seqlens_q[1:])
-        used = (-(-seqused_k // self.page_size)).tolist()
+        used = (cdiv(seqused_k, self.page_size)).tolist()
         table = np.zeros((len(chunks), max(width, *used)), np.int32)
         for row, chunk, count in zip(table, chunks, used):
             row[:count] = chunk.pages[:count]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixattn.counts import check_count
+from prefixattn.counts import cdiv, check_count
 
 from .limits import MAX_CONTEXT, MAX_REQUESTS, MAX_TOKENS
 from .tensors import check_last_axis, check_tensor
@@ -79,7 +79,7 @@ def check_pages(batch: Batch, page_size: int, window: int | None, first_slot: np
     # Even spans are the requests' pages. The last span runs to the end of the array by itself.
     row = active * columns
     edges = np.empty(2 * len(active), np.int64)
-    edges[::2], edges[1::2] = row + low // page_size, row + (high + (page_size - 1)) // page_size
+    edges[::2], edges[1::2] = row + low // page_size, row + cdiv(high, page_size)
     highest = np.maximum.reduceat(batch.table.reshape(-1)[: edges[-1]].view(np.uint32), edges[:-1])[::2]
     needed = int(highest.max()) + 1
     if needed > 2**31:

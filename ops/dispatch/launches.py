@@ -10,7 +10,7 @@ from prefixattn.kernels.attention import merge, planning
 from prefixattn.kernels.attention import triton as triton_kernel
 from prefixattn.kernels.attention.addressing import Buffers, Cache, Rows
 from prefixattn.kernels.attention.arithmetic import Options
-from prefixattn.kernels.attention.records import ITEM_ROWS, Shape
+from prefixattn.kernels.attention.records import ITEM_ROWS, KernelShape
 from prefixattn.kernels.launch import Launcher
 
 from .. import backends
@@ -18,7 +18,7 @@ from ..planning.device import plan_on_device
 from ..planning.geometry import Geometry, Schedule
 from . import kernel_args
 from .call import Call
-from .tilings import Tiling, plain_tilings
+from .tilings import Tiling, triton_tilings
 
 FEW_MERGES = 64  # below this the merge is bound by latency, and fetches states ahead
 
@@ -26,12 +26,12 @@ FEW_MERGES = 64  # below this the merge is bound by latency, and fetches states 
 class Kernels:
     """The launchers of one compilation of everything that a call may need."""
 
-    def __init__(self, backend: str, shape: Shape, tilings: tuple[Tiling, Tiling]) -> None:
-        # For each kernel: which of a wave's launches it takes, its programs per record, and its launcher.
+    def __init__(self, backend: str, shape: KernelShape, tilings: tuple[Tiling, Tiling]) -> None:
+        # For each kernel: which of a pass's launches it takes, its programs per record, and its launcher.
         if backend == "hopper":
             from prefixattn.kernels.attention import hopper
 
-            self.attend = [("hopper", shape.gang, Launcher(hopper.attend, shape, num_warps=4, maxnreg=168))]
+            self.attend = [("hopper", shape.head_group, Launcher(hopper.attend, shape, num_warps=4, maxnreg=168))]
         else:
             self.attend = []
             for narrow, (rows, warps, stages, registers) in zip((False, True), tilings):
@@ -46,7 +46,7 @@ class Kernels:
                     num_stages=stages,
                     maxnreg=registers,
                 )
-                self.attend.append(("narrow" if narrow else "wide", shape.gang * blocks, launcher))
+                self.attend.append(("narrow" if narrow else "wide", shape.head_group * blocks, launcher))
         heads = math.gcd(shape.kv_heads * shape.group, 4)
         self.head_blocks = shape.kv_heads * shape.group // heads
         self.merge_few, self.merge_many = (Launcher(merge.merge_partials, shape, heads, stages) for stages in (8, 1))
@@ -54,7 +54,7 @@ class Kernels:
 
 
 @functools.lru_cache(maxsize=256)
-def _kernels(backend: str, shape: Shape, tilings: tuple[Tiling, Tiling], specialization: object) -> Kernels:
+def _kernels(backend: str, shape: KernelShape, tilings: tuple[Tiling, Tiling], specialization: object) -> Kernels:
     return Kernels(backend, shape, tilings)
 
 
@@ -75,10 +75,10 @@ class Launches:
         self.has_tensor_options = call.sinks is not None or call.alibi_slopes is not None or k_cache.dtype != q.dtype
         tensors = q, k_cache, call.v_cache, call.out, call.lse, call.first_slot is None
         key = kernel_args.specialization((tensors, self.q_strides, self.out_strides, self.views, self._options(call)))
-        tilings = plain_tilings(shape, q.itemsize, k_cache.itemsize, backends.capability(q.device))
+        tilings = triton_tilings(shape, q.itemsize, k_cache.itemsize, backends.capability(q.device))
         self.kernels = _kernels(backend, shape, tilings, key)
         self.cache_type: Any = Cache
-        self.totals_size = 0  # per gang
+        self.totals_size = 0  # per queue
         if self.hopper:
             self._prepare_hopper(pool, k_cache.shape[1])
 
@@ -96,7 +96,7 @@ class Launches:
             (sizes, [(page or 16) // 2, head // 2, slot // 2, 1], box, layout) for page, slot, head in self.views
         )
         self.cache_type = CheckedDescriptor
-        self.totals_size = shape.gang * ITEM_ROWS * shape.dim * (shape.dim > SHARED_TOTALS_DIM.value)
+        self.totals_size = shape.head_group * ITEM_ROWS * shape.dim * (shape.dim > SHARED_TOTALS_DIM.value)
 
     def _options(self, call: Call) -> Options:
         if not self.has_tensor_options:
@@ -110,11 +110,13 @@ class Launches:
 
     def run(self, stream: int, call: Call, planned: Schedule | None) -> None:
         kernels, options, tokens = self.kernels, self._options(call), self.tokens
-        records, waves, merges, slots = planned or plan_on_device(
+        records, passes, merges, partial_count = planned or plan_on_device(
             stream, call, self.geometry, self.hopper, kernels.schedule
         )
-        partials = torch.empty(slots * self.geometry.shape.slot_size, dtype=torch.float32, device=self.device)
-        totals = partials.new_empty(waves[0].hopper.grid * self.totals_size) if self.totals_size else None
+        partials = torch.empty(
+            partial_count * self.geometry.shape.partial_size, dtype=torch.float32, device=self.device
+        )
+        totals = partials.new_empty(passes[0].hopper.grid * self.totals_size) if self.totals_size else None
         buffers = Buffers(
             Rows(call.q, *self.q_strides),
             Rows(call.out, *self.out_strides),
@@ -127,9 +129,9 @@ class Launches:
         )
         k, v = self.cache_type(call.k_cache, *self.views[0]), self.cache_type(call.v_cache, *self.views[1])
         arguments = buffers, options, k, v, call.block_table, call.first_slot, *self.sizes
-        for wave in waves:
+        for each_pass in passes:
             for name, programs, launcher in kernels.attend:
-                grid, ranges_at = getattr(wave, name)
+                grid, ranges_at = getattr(each_pass, name)
                 launcher(grid * programs, 1, stream, *arguments, ranges_at)
         few = merges * (merges < FEW_MERGES)
         kernels.merge_few(few, kernels.head_blocks, stream, buffers, options, records.merges, tokens)

@@ -1,8 +1,8 @@
-"""Block sizes of the plain kernel."""
+"""Block sizes of the Triton kernel."""
 
 from typing import NamedTuple
 
-from prefixattn.kernels.attention.records import ITEM_ROWS, NARROW_ROWS, Shape
+from prefixattn.kernels.attention.records import ITEM_ROWS, NARROW_ROWS, KernelShape
 
 WARPGROUP_ROWS = 64  # from here on Triton takes wgmma on sm_90, and tcgen05 on sm_100
 
@@ -19,7 +19,7 @@ def fewest_rows(capability: int) -> int:
     return WARPGROUP_ROWS if 100 <= capability < 120 else NARROW_ROWS
 
 
-def plain_tilings(shape: Shape, q_bytes: int, cache_bytes: int, capability: int) -> tuple[Tiling, Tiling]:
+def triton_tilings(shape: KernelShape, q_bytes: int, cache_bytes: int, capability: int) -> tuple[Tiling, Tiling]:
     """For wide and for narrow items. Both must add a dot's products in the same groups, or bits would move."""
     row_bytes = shape.width * q_bytes
     if q_bytes == 4:  # no tensor cores, so both operands of a dot pass through registers

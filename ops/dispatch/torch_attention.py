@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor
 
+from prefixattn.counts import cdiv
+
 from ..checks.batch import Batch
 from ..checks.caches import scale_per_head
 from ..checks.tensors import FP8
@@ -64,7 +66,7 @@ def _gather(call: Call, request: int, first: int, last: int) -> list[Tensor]:
         page = request if table is None else int(table[request, column])
         found = [cache[page, offset : offset + last - first] for cache in caches]
     elif size <= max(last - first, MIN_BLOCK_KEYS):
-        pages = table[request, column : -(-last // size)]
+        pages = table[request, column : cdiv(last, size)]
         found = [cache.index_select(0, pages).flatten(0, 1)[offset : offset + last - first] for cache in caches]
     else:  # two pages, which may be far larger than the block
         halves = _gather(call, request, first, (column + 1) * size), _gather(call, request, (column + 1) * size, last)

@@ -10,10 +10,10 @@ from torch import Tensor
 from prefixattn.kernels.attention.records import MAX_CONTEXT
 
 from ..checks.batch import Batch
-from .geometry import Geometry, Launch, Records, Schedule, Wave, record_sizes
+from .geometry import Geometry, Launch, Pass, Records, Schedule, record_sizes
 from .host import Work
 
-RANK_EDGES = 5  # the ranges open with the plain kernel's: wide and narrow items, in each of two waves
+RANK_EDGES = 5  # the ranges open with the Triton kernel's: wide and narrow items, in each of two passes
 
 
 class Maxima(NamedTuple):
@@ -35,18 +35,18 @@ class PlanMemory:
             tokens, requests = maxima
             self.cu_seqlens_q, self.seqused_k = self._zeros(requests + 1), self._zeros(requests)
             self.block_table = None if geometry.shape.page is None else self._zeros(requests, 0)
-            self._most_items = 8 * geometry.most_chains(tokens, requests) * geometry.copies + 32 * geometry.gangs
-            waves = 2 if requests > 1 and geometry.shape.page else 1
+            self._most_items = 8 * geometry.most_tasks(tokens, requests) * geometry.head_groups + 32 * geometry.queues
+            passes = 2 if requests > 1 and geometry.shape.page else 1
             self.schedule = Schedule(
                 self._allocate(tokens, tokens, self._most_items),
-                self._waves(list(geometry.plain_grids(tokens, requests)) * waves),
+                self._passes(list(geometry.triton_grids(tokens, requests)) * passes),
                 min(tokens, 4 * geometry.workers),
-                geometry.most_slots(tokens, MAX_CONTEXT),
+                geometry.most_partials(tokens, MAX_CONTEXT),
             )
 
     def has_room(self, work: Work) -> bool:
         """There is always room for work that neither shares nor splits."""
-        return not self._maxima or (len(work.queued) <= self._most_items and work.slots <= self.schedule.slots)
+        return not self._maxima or (len(work.queued) <= self._most_items and work.partials <= self.schedule.partials)
 
     def write_batch(self, batch: Batch) -> Batch:
         """Returns the batch with a table that its owner can no longer change."""
@@ -76,7 +76,7 @@ class PlanMemory:
     def write_work(self, work: Work) -> None:
         if not self._maxima:
             records = self._allocate(len(work.entries), len(work.merges), len(work.queued))
-            self.schedule = Schedule(records, self._waves(work.rank_sizes), len(work.merges), work.slots)
+            self.schedule = Schedule(records, self._passes(work.rank_sizes), len(work.merges), work.partials)
         at = Records(0, *itertools.accumulate(self._sizes[:-1]))
         size, target = at.ranked + work.ranked.size, self._buffer
         staged, host = (target, target.numpy()) if self._device.type == "cpu" else self._staging(size)
@@ -101,15 +101,15 @@ class PlanMemory:
         return staged, staged.numpy()
 
     def _allocate(self, tokens: int, merges: int, items: int) -> Records:
-        self._sizes = record_sizes(RANK_EDGES + 2 * self._geometry.gangs + 1, tokens, merges, items, items)
+        self._sizes = record_sizes(RANK_EDGES + 2 * self._geometry.queues + 1, tokens, merges, items, items)
         size = sum(self._sizes)
         self._buffer = self._zeros(size) if self._maxima else torch.empty(size, dtype=torch.int32, device=self._device)
         return Records(*self._buffer.split_with_sizes(self._sizes))
 
-    def _waves(self, grids: list[int]) -> tuple[Wave, ...]:
-        """`grids` has the plain kernel's wide and narrow grid for each wave."""
-        gangs = self._geometry.gangs
+    def _passes(self, grids: list[int]) -> tuple[Pass, ...]:
+        """`grids` has the Triton kernel's wide and narrow grid for each pass."""
+        queues = self._geometry.queues
         return tuple(
-            Wave(Launch(gangs, RANK_EDGES + i // 2 * gangs), Launch(grids[i], i), Launch(grids[i + 1], i + 1))
+            Pass(Launch(queues, RANK_EDGES + i // 2 * queues), Launch(grids[i], i), Launch(grids[i + 1], i + 1))
             for i in range(0, len(grids), 2)
         )

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from prefixattn.counts import cdiv
 from prefixattn.kernels.attention.records import MAX_CONTEXT
 
 from ..dispatch.call import Call
-from .geometry import Geometry, Launch, Records, Schedule, Wave, record_sizes
+from .geometry import Geometry, Launch, Pass, Records, Schedule, record_sizes
 
 LONG_QUEUE = 16  # tiles; starting a program of the Hopper kernel costs about one
 MOST_QUEUES = 8  # per SM
@@ -16,22 +17,22 @@ def plan_on_device(stream: int, call: Call, geometry: Geometry, hopper: bool, la
     """Sizes alone bound the buffers. The hints choose grids and the room to split, so a wrong one is only slow."""
     tokens, requests = call.q.shape[0], call.seqused_k.shape[0]
     keys = call.max_seqlen_k or (MAX_CONTEXT if call.first_slot is not None and geometry.window else call.slots)
-    chains, slots = geometry.most_chains(tokens, requests), geometry.most_slots(tokens, keys)
-    tails = min(slots, 64 * geometry.gangs)
-    gangs = 1  # the plain kernel's programs all take from one list
+    tasks, partials = geometry.most_tasks(tokens, requests), geometry.most_partials(tokens, keys)
+    tails = min(partials, 64 * geometry.queues)
+    queues = 1  # the Triton kernel's programs all take from one list
     if hopper:
         # Long work goes to several programs per SM, so that the hardware evens out what the dealing did not.
-        likely = min(chains, requests * -(-(call.max_seqlen_q or tokens) // geometry.chain_tokens))
+        likely = min(tasks, requests * cdiv(call.max_seqlen_q or tokens, geometry.task_tokens))
         tiles = min(keys, geometry.reach) // geometry.shape.tile
-        per_sm = min(likely * geometry.copies * tiles // geometry.gangs, 2 * tiles)
-        gangs = geometry.gangs * min(max(per_sm // LONG_QUEUE, 1), MOST_QUEUES)
-    sizes = record_sizes(gangs + 1, tokens, tokens, (chains + tails) * geometry.copies, 0)
+        per_sm = min(likely * geometry.head_groups * tiles // geometry.queues, 2 * tiles)
+        queues = geometry.queues * min(max(per_sm // LONG_QUEUE, 1), MOST_QUEUES)
+    sizes = record_sizes(queues + 1, tokens, tokens, (tasks + tails) * geometry.head_groups, 0)
     ranges, entries, merges, items, _ = call.seqused_k.new_empty(sum(sizes)).split_with_sizes(sizes)
 
-    grid = requests + 1, min(-(-tokens // (TOKENS_PER_PROGRAM * requests)), 64)
+    grid = requests + 1, min(cdiv(tokens, TOKENS_PER_PROGRAM * requests), 64)
     batch = call.cu_seqlens_q, call.seqused_k, requests, tokens, geometry.reach
-    launch(*grid, stream, entries, merges, items, ranges, *batch, geometry.workers, gangs, slots, tails)
-    wide, narrow = geometry.plain_grids(tokens, requests)
-    wave = Wave(Launch(gangs, 0), Launch(wide, 0), Launch(narrow, 0))
-    at_once = min(tokens, slots // 2, 4 * geometry.workers)
-    return Schedule(Records(ranges, entries, merges, items, items), (wave,), at_once, slots)
+    launch(*grid, stream, entries, merges, items, ranges, *batch, geometry.workers, queues, partials, tails)
+    wide, narrow = geometry.triton_grids(tokens, requests)
+    only_pass = Pass(Launch(queues, 0), Launch(wide, 0), Launch(narrow, 0))
+    at_once = min(tokens, partials // 2, 4 * geometry.workers)
+    return Schedule(Records(ranges, entries, merges, items, items), (only_pass,), at_once, partials)

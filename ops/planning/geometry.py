@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from prefixattn.counts import cdiv
 from prefixattn.kernels.attention.records import (
     ITEM_ROWS,
     MAX_CONTEXT,
     NARROW_ROWS,
     Entry,
     Item,
+    KernelShape,
     Merge,
-    Shape,
     power_of_two,
     segment_start,
     tile_size,
@@ -27,7 +28,7 @@ SEGMENT_OF = np.repeat(np.arange(len(BOUNDS) - 1, dtype=np.int32), np.diff(BOUND
 
 
 class Geometry(NamedTuple):
-    shape: Shape
+    shape: KernelShape
     window: int | None
     workers: int  # SMs
 
@@ -37,38 +38,38 @@ class Geometry(NamedTuple):
         return self.window or 2 * MAX_CONTEXT
 
     @property
-    def chain_tokens(self) -> int:
-        """A chain is one tile of rows over a run of keys. It holds whole tokens."""
+    def task_tokens(self) -> int:
+        """A task is one tile of rows over a run of keys. It holds whole tokens."""
         return ITEM_ROWS // self.shape.group
 
     @property
-    def gangs(self) -> int:
-        """SMs work in gangs, on one record's heads side by side."""
-        return self.workers // self.shape.gang
+    def queues(self) -> int:
+        """Lists of item records. A list has an SM for each head of a head group, and they work side by side."""
+        return self.workers // self.shape.head_group
 
     @property
-    def copies(self) -> int:
+    def head_groups(self) -> int:
         """Records that it takes to cover all KV heads."""
-        return self.shape.kv_heads // self.shape.gang
+        return self.shape.kv_heads // self.shape.head_group
 
     @property
-    def slot_budget(self) -> int:
-        return limits.WORKSPACE_BYTES // (4 * self.shape.slot_size)
+    def partial_budget(self) -> int:
+        return limits.WORKSPACE_BYTES // (4 * self.shape.partial_size)
 
-    def most_chains(self, tokens: int, requests: int) -> int:
+    def most_tasks(self, tokens: int, requests: int) -> int:
         """With no sharing. Padding counts as one more request."""
-        return min(tokens, tokens // self.chain_tokens + requests + 1)
+        return min(tokens, tokens // self.task_tokens + requests + 1)
 
-    def most_slots(self, tokens: int, keys: int) -> int:
+    def most_partials(self, tokens: int, keys: int) -> int:
         segments = int(SEGMENT_OF[max(min(keys, MAX_CONTEXT) - 1, 0) // self.shape.tile]) + 1
-        return min(self.slot_budget, tokens * segments) if segments > 1 else 0
+        return min(self.partial_budget, tokens * segments) if segments > 1 else 0
 
-    def plain_grids(self, tokens: int, requests: int) -> tuple[int, int]:
+    def triton_grids(self, tokens: int, requests: int) -> tuple[int, int]:
         """Records to take at once, wide and narrow, when the items are not known. Idle programs cost little."""
         narrow_tokens = requests * (NARROW_ROWS // self.shape.group)
-        wide = self.most_chains(max(tokens - narrow_tokens, 0), requests) * self.copies
-        narrow = requests * self.copies
-        return min(max(wide, self.gangs), 16 * self.gangs), min(max(narrow, 4 * self.gangs), 16 * self.gangs)
+        wide = self.most_tasks(max(tokens - narrow_tokens, 0), requests) * self.head_groups
+        narrow = requests * self.head_groups
+        return min(max(wide, self.queues), 16 * self.queues), min(max(narrow, 4 * self.queues), 16 * self.queues)
 
 
 def make_geometry(
@@ -81,26 +82,26 @@ def make_geometry(
     device: torch.device,
 ) -> Geometry:
     (q_heads, kv_heads), workers = heads, backends.sm_count(device)
-    shape = Shape(
+    shape = KernelShape(
         kv_heads=kv_heads,
         group=q_heads // kv_heads,
-        gang=math.gcd(kv_heads, workers),
+        head_group=math.gcd(kv_heads, workers),
         dim=dim,
         width=max(16, power_of_two(dim)),
         tile=tile_size(dim, dtype.itemsize),
         page=page,
         causal=causal,
-        slot_size=-(-q_heads * (dim + 2) // 32) * 32,  # whole cache lines
+        partial_size=cdiv(q_heads * (dim + 2), 32) * 32,  # whole cache lines
     )
     return Geometry(shape, window and min(window, MAX_CONTEXT), workers)
 
 
 class Launch(NamedTuple):
-    grid: int  # in records; each takes a gang of programs
+    grid: int  # in records; each takes a program for each head of its group
     ranges_at: int
 
 
-class Wave(NamedTuple):
+class Pass(NamedTuple):
     hopper: Launch
     wide: Launch
     narrow: Launch
@@ -113,7 +114,7 @@ class Records(NamedTuple):
     entries: Any
     merges: Any  # after their count
     queued: Any  # the items for the Hopper kernel,
-    ranked: Any  # and for the plain one
+    ranked: Any  # and for the Triton one
 
 
 def record_sizes(ranges: int, tokens: int, merges: int, queued: int, ranked: int) -> list[int]:
@@ -125,6 +126,6 @@ def record_sizes(ranges: int, tokens: int, merges: int, queued: int, ranked: int
 
 class Schedule(NamedTuple):
     records: Records
-    waves: tuple[Wave, ...]
+    passes: tuple[Pass, ...]
     merges: int  # how many to take at once
-    slots: int
+    partials: int

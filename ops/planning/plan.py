@@ -56,7 +56,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The records, and the partial states that each call allocates while it runs."""
-        return 4 * (sum(map(len, self.schedule.records)) + self.schedule.slots * self.geometry.shape.slot_size)
+        return 4 * (sum(map(len, self.schedule.records)) + self.schedule.partials * self.geometry.shape.partial_size)
 
     @never_compiled
     def update(self, cu_seqlens_q: Tensor, seqused_k: Tensor, block_table: Tensor | None) -> None:

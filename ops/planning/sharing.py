@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prefixattn.counts import cdiv
+
 from ..checks.batch import Batch
 from .geometry import BOUNDS, SEGMENT_OF, Geometry
 
 WORTHWHILE = 0.8  # share when it leaves this fraction of the tiles of rows, or less
-SECOND_WAVE_TILES = 4  # what a second launch must save each SM
+SECOND_PASS_TILES = 4  # what a second launch must save each SM
 
 
 class Run(NamedTuple):
@@ -25,7 +27,7 @@ class Run(NamedTuple):
 class Sharing(NamedTuple):
     order: np.ndarray  # all requests, so that each run's lie together
     runs: list[Run]  # a run comes before those that continue it
-    slots: int  # the most partial states that they can cost
+    partials: int  # the most partial states that they can cost
 
 
 def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
@@ -33,7 +35,7 @@ def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
     tile, page = geometry.shape.tile, geometry.shape.page
     if batch.table is None or page is None or len(batch.keys) < 2:
         return None
-    if not (-batch.fresh % geometry.chain_tokens * WORTHWHILE >= batch.fresh * (1 - WORTHWHILE)).any():
+    if not (-batch.fresh % geometry.task_tokens * WORTHWHILE >= batch.fresh * (1 - WORTHWHILE)).any():
         return None  # every request all but fills its own tiles of rows
     cached = batch.keys - batch.fresh
     first = np.maximum(cached - (geometry.reach - 1), 0) // tile
@@ -49,17 +51,17 @@ def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
     members, common = _sort_by_pages(batch.table, members, first, last, tile, page)
     order = np.concatenate([members, (~eligible).nonzero()[0]])
     fresh, last_segments = batch.fresh[members], SEGMENT_OF[(batch.keys[members] - 1) // tile]
-    count, budget = len(members), geometry.slot_budget * 3 // 4  # the rest is for splitting
+    count, budget = len(members), geometry.partial_budget * 3 // 4  # the rest is for splitting
     while count > 1:
         runs = _runs(common[: count - 1], first[members].tolist(), fresh, geometry)
-        slots = sum(
+        partials = sum(
             int(fresh[run.low : run.high] @ (last_segments[run.low : run.high] - (SEGMENT_OF[run.end - 1] - 1)))
             for run in runs
             if run.folds
         )
-        if slots <= budget:
-            return Sharing(order, runs, slots) if runs else None
-        count = int(count * min(budget / slots, 0.9))
+        if partials <= budget:
+            return Sharing(order, runs, partials) if runs else None
+        count = int(count * min(budget / partials, 0.9))
     return None
 
 
@@ -75,7 +77,7 @@ def _sort_by_pages(
     members = np.array([r for *_, r in sorted((a, samples[r * row + 4 * a : r * row + 4 * b], r) for r, a, b in spans)])
 
     first, last = first[members], last[members]
-    pages = table[members, : -(-tiles * tile // page)]
+    pages = table[members, : cdiv(tiles * tile, page)]
     differs = np.ones((len(members) - 1, pages.shape[1] + 1), bool)
     np.not_equal(pages[1:], pages[:-1], out=differs[:, :-1])
     if first[-1]:  # pages behind a window may have been given away
@@ -87,26 +89,26 @@ def _sort_by_pages(
 def _runs(common: np.ndarray, first: list[int], fresh: np.ndarray, geometry: Geometry) -> list[Run]:
     """Walk the tree of shared pages. It forks only at segment boundaries, which bounds its depth."""
     forks = np.where(common < 0, -1, BOUNDS[SEGMENT_OF[common]]).tolist()
-    tokens_before, per_chain, runs = [0, *fresh.cumsum().tolist()], geometry.chain_tokens, []
+    tokens_before, per_task, runs = [0, *fresh.cumsum().tolist()], geometry.task_tokens, []
 
     def children(low: int, high: int, fork: int) -> list[tuple[int, int]]:
         return list(pairwise([low, *(i + 1 for i in range(low, high - 1) if forks[i] == fork), high]))
 
-    def chains(groups: list[tuple[int, int]]) -> int:
-        return -sum([(tokens_before[low] - tokens_before[high]) // per_chain for low, high in groups])
+    def tasks(groups: list[tuple[int, int]]) -> int:
+        return -sum([(tokens_before[low] - tokens_before[high]) // per_task for low, high in groups])
 
     def walk(low: int, high: int, start: int) -> None:
         fork = min(forks[low : high - 1])
         groups = children(low, high, fork)
-        apart, together = chains(groups), chains([(low, high)])
+        apart, together = tasks(groups), tasks([(low, high)])
         if together <= WORTHWHILE * apart:
             if fork > start:
                 runs.append(Run(low, high, start, fork, start == first[low]))
                 start = fork
-            # Going on into the segment needs a second wave, which has to pay for its launch.
+            # Going on into the segment needs a second pass, which has to pay for its launch.
             if len(groups) == high - low:
                 end = int(common[low : high - 1].min())
-                if (end - start) * (apart - together) * geometry.shape.kv_heads > SECOND_WAVE_TILES * geometry.workers:
+                if (end - start) * (apart - together) * geometry.shape.kv_heads > SECOND_PASS_TILES * geometry.workers:
                     runs.append(Run(low, high, start, end, start == first[low]))
         for child_low, child_high in groups:
             if child_high - child_low > 1:

@@ -1,9 +1,10 @@
-"""Cuts a batch's rows into chains: one tile of rows over one run of keys, for every KV head."""
+"""Cuts a batch's rows into tasks: one tile of rows over one run of keys, for every KV head."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from prefixattn.counts import cdiv
 from prefixattn.kernels.attention.records import Item, tile_span
 
 from ..checks.batch import Batch
@@ -13,17 +14,17 @@ from .sharing import Sharing
 COLUMN = Item(*range(len(Item._fields)))
 
 
-class Chains(NamedTuple):
-    """Each entry lies in exactly one chain that folds, and in exactly one of the first `own`, which end its keys."""
+class Tasks(NamedTuple):
+    """Each entry lies in exactly one task that folds, and in exactly one of the first `own`, which end its keys."""
 
-    records: np.ndarray  # [fields, chains]: each chain as one item of head 0
+    records: np.ndarray  # [fields, tasks]: each task as one item of head 0
     fields: Item  # its rows, by name
     own: int
     tokens: np.ndarray  # per entry
     positions: np.ndarray
 
 
-def make_chains(batch: Batch, geometry: Geometry, sharing: Sharing | None) -> Chains:
+def make_tasks(batch: Batch, geometry: Geometry, sharing: Sharing | None) -> Tasks:
     """Entries follow `sharing.order`, so that the tokens of a shared run lie together."""
     if sharing:
         request, fresh, keys = sharing.order, batch.fresh[sharing.order], batch.keys[sharing.order]
@@ -34,32 +35,32 @@ def make_chains(batch: Batch, geometry: Geometry, sharing: Sharing | None) -> Ch
     tokens = entries + (batch.starts[request] - first_entry).astype(np.int32).repeat(fresh) if sharing else entries
     positions = entries + (cached - first_entry).astype(np.int32).repeat(fresh)
 
-    records = _own_chains(np.array([request, first_entry, fresh, keys]), geometry)
+    records = _own_tasks(np.array([request, first_entry, fresh, keys]), geometry)
     own = records.shape[1]
     if sharing:
-        records = _with_shared_chains(records, sharing, edges.tolist(), cached.tolist(), keys.tolist(), geometry)
-    return Chains(records, Item(*records), own, tokens, positions)
+        records = _with_shared_tasks(records, sharing, edges.tolist(), cached.tolist(), keys.tolist(), geometry)
+    return Tasks(records, Item(*records), own, tokens, positions)
 
 
-def _own_chains(requests: np.ndarray, geometry: Geometry) -> np.ndarray:
+def _own_tasks(requests: np.ndarray, geometry: Geometry) -> np.ndarray:
     """Over all of their rows' keys. `requests` has the rows request, first entry, fresh tokens and keys."""
-    shape, per_chain = geometry.shape, geometry.chain_tokens
-    counts = (requests[2] + (per_chain - 1)) // per_chain
+    shape, per_task = geometry.shape, geometry.task_tokens
+    counts = cdiv(requests[2], per_task)
     request, first_entry, fresh, keys = requests.repeat(counts, 1)
-    offset = (np.arange(len(request)) - (counts.cumsum() - counts).repeat(counts)) * per_chain
-    size, cached = np.minimum(fresh - offset, per_chain), keys - fresh
+    offset = (np.arange(len(request)) - (counts.cumsum() - counts).repeat(counts)) * per_task
+    size, cached = np.minimum(fresh - offset, per_task), keys - fresh
     low, zero, one = cached + offset, np.zeros_like(size), np.ones_like(size)
     start, end, mask_until, mask_from = tile_span(low, low + size - 1, keys, geometry.reach, shape.causal, shape.tile)
     tiles = start, end, mask_until, mask_from, cached - (geometry.reach - 1), keys
-    chain = Item(first_entry + offset, size * shape.group, zero, request, *tiles, zero, one, zero, one)
-    return np.array(chain, np.int32)
+    task = Item(first_entry + offset, size * shape.group, zero, request, *tiles, zero, one, zero, one)
+    return np.array(task, np.int32)
 
 
-def _with_shared_chains(
+def _with_shared_tasks(
     own: np.ndarray, sharing: Sharing, edges: list[int], cached: list[int], keys: list[int], geometry: Geometry
 ) -> np.ndarray:
-    """Add each run's chains, and make its requests' own start where it ends. The lists follow `sharing.order`."""
-    shape, per_chain, shared = geometry.shape, geometry.chain_tokens, []
+    """Add each run's tasks, and make its requests' own start where it ends. The lists follow `sharing.order`."""
+    shape, per_task, shared = geometry.shape, geometry.task_tokens, []
     own_edges = own[COLUMN.first_entry].searchsorted(edges).tolist()
     for low, high, start, end, folds in sharing.runs:
         members = own[:, own_edges[low] : own_edges[high]]
@@ -68,7 +69,7 @@ def _with_shared_chains(
         earliest, latest = min(cached[low:high]), max(keys[low:high]) - 1
         mask_until = tile_span(earliest, latest, 0, geometry.reach, True, shape.tile)[2]
         tiles = start, end, mask_until, end, earliest - (geometry.reach - 1), end * shape.tile
-        for first in range(edges[low], edges[high], per_chain):
-            rows = min(edges[high] - first, per_chain) * shape.group
+        for first in range(edges[low], edges[high], per_task):
+            rows = min(edges[high] - first, per_task) * shape.group
             shared.append(Item(first, rows, 0, int(sharing.order[low]), *tiles, 0, folds, 0, 0))
     return np.concatenate([own, np.array(shared, np.int32).T], 1)

@@ -19,17 +19,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from prefixattn import reference
-from prefixattn.bench.batches import Format, Request, make_table, own
+from prefixattn.bench.batches import Format, RequestSpec, make_table, own
 from prefixattn.bench.cases import host, llama
 from prefixattn.bench.cases.attention import Attention
 from prefixattn.bench.cases.steps import TYPICAL_STEPS, draw_steps
 from prefixattn.bench.cases.suites import OPTIONS, all_cases
 from prefixattn.bench.cases.workloads import WORKLOADS, count_keys, count_scores
 from prefixattn.bench.harness import session, worker
-from prefixattn.bench.harness.records import Case, Result, Row
-from prefixattn.bench.harness.timer import GpuRig, Peaks, Rig
+from prefixattn.bench.harness.records import Case, CaseResult, Row
+from prefixattn.bench.harness.timer import GpuTimer, Peaks, Timer
 from prefixattn.bench.peers import attention as peers
-from prefixattn.bench.peers import implementations as contenders
+from prefixattn.bench.peers import implementations
 from prefixattn.bench.report import tables
 from prefixattn.bench.targets import summarize
 from prefixattn.cli.main import main
@@ -37,15 +37,15 @@ from prefixattn.model import LlamaConfig
 
 SMALL = Format(4, 2, 64)
 MIXED = [own(40, 5), own(21, 1)]
-SHARED = [Request([("doc", 35), ("own", 3)], 2)] * 3
-OURS = [name for name, contender in contenders.ON_GPU.items() if contender.kind == "ours"]
+SHARED = [RequestSpec([("doc", 35), ("own", 3)], 2)] * 3
+OURS = [name for name, implementation in implementations.ON_GPU.items() if implementation.kind == "ours"]
 TINY_SHAPE = ["--cpu", "--cached", "20", "--fresh", "3", "--q-heads", "2", "--kv-heads", "1", "--rounds", "3"]
 
 
-def measure(case, rig=None, skip=()):
+def measure(case, timer=None, skip=()):
     for name in skip:
         case.result.row(name).drop("skipped", "")
-    case.measure(case.result, rig or Rig(3, lambda name: None))
+    case.measure(case.result, timer or Timer(3, lambda name: None))
     return {row.name: row for row in case.result.rows}
 
 
@@ -61,7 +61,7 @@ def _restore_environment(monkeypatch):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """A GpuRig on the CPU. A graph replays the ops that it saw into the same tensors, and an event reads a counter."""
+    """A GpuTimer on the CPU. A graph replays its ops into the same tensors, and an event reads a counter."""
     log, ticks = [], count()
 
     class Graph(TorchDispatchMode):
@@ -106,10 +106,16 @@ def gpu(monkeypatch):
         assert hasattr(torch.cuda, name)
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr("prefixattn.ops.backends.capability", lambda device: 90)
-    rig = GpuRig(3, lambda name: None)
-    rig.device, rig.flush_bytes, rig.peak_side, rig.miss_tokens, rig.log = torch.device("cpu"), 4000, 50, 8, log
-    rig.reset()
-    return rig
+    timer = GpuTimer(3, lambda name: None)
+    timer.device, timer.flush_bytes, timer.peak_side, timer.miss_tokens, timer.log = (
+        torch.device("cpu"),
+        4000,
+        50,
+        8,
+        log,
+    )
+    timer.reset()
+    return timer
 
 
 class MissingKernelError(RuntimeError):
@@ -192,7 +198,7 @@ def installed_peers(monkeypatch):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(**contents))
     monkeypatch.setattr(peers, "FLASHINFER_WORKSPACE_BYTES", 16)
     monkeypatch.setattr(peers, "SDPBackend", SimpleNamespace(CUDNN_ATTENTION=peers.SDPBackend.MATH))
-    monkeypatch.setattr(contenders, "_why_absent", contenders._why_absent.__wrapped__)
+    monkeypatch.setattr(implementations, "_why_absent", implementations._why_absent.__wrapped__)
 
 
 def small(attention):
@@ -227,7 +233,7 @@ def test_a_peer_gets_each_option_or_says_why_it_is_not_timed(name, gpu, installe
 def test_each_option_runs_on_the_cpu(name):
     rows = measure(small(OPTIONS[name]).case("options", name, False))
     alone = name in ("fp8_decode", "softcap", "sinks", "lse", "left_padded")
-    assert timed(rows) == ({"torch"} if alone else set(contenders.ON_CPU))
+    assert timed(rows) == ({"torch"} if alone else set(implementations.ON_CPU))
     assert rows["torch"].hit_equals_miss and rows["torch"].floor_share is None
 
 
@@ -236,7 +242,7 @@ def test_a_peer_that_ignores_an_option_is_wrong(name, monkeypatch):
     def careless(inputs):
         return peers.sdpa(type(inputs)(*inputs.args[:3], inputs.block_table, inputs.fresh, inputs.keys))
 
-    monkeypatch.setitem(contenders.CONTENDERS, "sdpa", contenders.Contender("dense", careless))
+    monkeypatch.setitem(implementations.IMPLEMENTATIONS, "sdpa", implementations.Implementation("dense", careless))
     row = measure(small(OPTIONS[name]).case("options", name, False))["sdpa"]
     assert (row.status, row.micros, row.is_our_fault) == ("wrong", None, False)
 
@@ -253,7 +259,7 @@ def test_cascades_need_a_shared_prefix_and_cudnn_a_miss(gpu, installed_peers):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels take CPU tensors only in the interpreter")
 def test_our_kernels_are_timed_with_no_peer_installed(gpu, monkeypatch):
-    monkeypatch.setattr(contenders, "_why_absent", lambda module: None if module == "torch" else "not here")
+    monkeypatch.setattr(implementations, "_why_absent", lambda module: None if module == "torch" else "not here")
     monkeypatch.setattr(gpu, "count_rounds", lambda seconds: 2)
     case = Attention([own(9, 2)], Format(1, 1, 64)).case("shape", "", True)
     rows = measure(case, gpu)
@@ -266,8 +272,8 @@ def test_our_kernels_are_timed_with_no_peer_installed(gpu, monkeypatch):
         assert row.floor_share == pytest.approx(max(row.tflops / 0.001, row.gbps / 0.128))
 
 
-def test_a_race_puts_each_replay_between_two_events_in_shuffled_order(gpu):
-    times = gpu.race({name: partial(gpu.log.append, name) for name in "abc"}, 6)
+def test_a_round_puts_each_replay_between_two_events_in_shuffled_order(gpu):
+    times = gpu.time_rounds({name: partial(gpu.log.append, name) for name in "abc"}, 6)
     assert times == {name: [250] * 6 for name in "abc"}
     assert set(gpu.log[0:-1:3] + gpu.log[2::3]) == {"event"}
     orders = {tuple(gpu.log[at + 1 : at + 9 : 3]) for at in range(0, 54, 9)}
@@ -277,7 +283,7 @@ def test_a_race_puts_each_replay_between_two_events_in_shuffled_order(gpu):
 
 def _spoil(change):
     def make_run(inputs):
-        run, calls = contenders.ours(inputs, "torch"), count()
+        run, calls = implementations.ours(inputs, "torch"), count()
         return lambda: (change(run()[0].clone(), inputs, next(calls)),)
 
     return make_run
@@ -299,7 +305,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("note", FAULTS)
 def test_a_fault_of_ours_is_never_timed_and_spares_the_others(note, gpu, installed_peers, monkeypatch):
-    monkeypatch.setitem(contenders.CONTENDERS, "hopper", contenders.Contender("ours", FAULTS[note]))
+    monkeypatch.setitem(implementations.IMPLEMENTATIONS, "hopper", implementations.Implementation("ours", FAULTS[note]))
     rows = measure(Attention([own(5, 60)], SMALL).case("shape", "", True), gpu, [*OURS[1:], *FLASHINFER])
     assert rows["hopper"].is_our_fault and re.search(note, rows["hopper"].note)
     assert timed(rows) == FA3 | VLLM
@@ -314,15 +320,15 @@ def test_an_error_that_sticks_to_the_device_is_not_swallowed(gpu, monkeypatch):
 TROUBLE = """
 import os, time
 
-class Rig:
+class Timer:
     def __init__(self, announce):
         self.announce, self.reset = announce, lambda: None
 
-def measure(result, rig):
+def measure(result, timer):
     if result.name == "broken":
         raise MemoryError("no room")
     for row in result.pending():
-        rig.announce(row.name)
+        timer.announce(row.name)
         if row.name == "exits":
             os._exit(7)
         if row.name == "hangs":
@@ -337,10 +343,10 @@ def test_a_crash_or_a_hang_costs_only_its_own_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "SET_UP_PATIENCE", 100)
     import trouble
 
-    with closing(worker.Worker(trouble.Rig, 2)) as runner:
+    with closing(worker.Worker(trouble.Timer, 2)) as runner:
 
         def notes(name, *rows):
-            result = runner.measure(Case(Result("shape", name, "", [Row(row) for row in rows]), trouble.measure))
+            result = runner.measure(Case(CaseResult("shape", name, "", [Row(row) for row in rows]), trouble.measure))
             return [row.micros or row.note for row in result.rows]
 
         exited, banned = "the process ended with exit code 7", "crashed or hung in earlier cases"
@@ -368,7 +374,7 @@ def test_llama_cases_hit_exactly_what_they_say(gpu):
 
 @pytest.mark.parametrize("window", [None, 1, 7, 100])
 def test_flops_and_bytes_count_what_is_visible(window):
-    requests = [*SHARED, own(0, 9), Request([("doc", 35)], 4)]
+    requests = [*SHARED, own(0, 9), RequestSpec([("doc", 35)], 4)]
     table, _ = make_table(requests, 1)
     seen = [
         table[index, max(end - (window or end), 0) : end]
@@ -457,7 +463,7 @@ def test_a_bad_trace_is_refused_with_its_cause(tmp_path, content, cause):
         ("--fresh 1 --q-heads 9", "--q-heads"),
         ("--fresh 1 --dim 12", "--dim"),
         ("--only nothing", "matches no case"),
-        ("--skip nobody", "matches no contender"),
+        ("--skip nobody", "matches no implementation"),
         ("--rounds 2", "--rounds"),
         ("--trace missing.csv", "missing.csv"),
     ],
@@ -515,7 +521,9 @@ def test_a_run_saves_as_it_goes_and_resumes(bench, tmp_path, capsys, monkeypatch
 
 
 def test_a_wrong_result_of_ours_is_a_non_zero_exit(bench, monkeypatch, capsys):
-    monkeypatch.setitem(contenders.CONTENDERS, "torch", contenders.Contender("ours", FAULTS["its error is"]))
+    monkeypatch.setitem(
+        implementations.IMPLEMENTATIONS, "torch", implementations.Implementation("ours", FAULTS["its error is"])
+    )
     status, document, _ = bench()
     assert status == 1 and "torch in shape/given" in capsys.readouterr().err
     assert ["micros" in row for row in document["cases"][0]["rows"]] == [False, True, True]
@@ -526,7 +534,7 @@ def test_help_imports_no_torch():
     assert "--trace" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
 
-def test_pytest_benchmark_gets_the_times_of_the_race(tmp_path, monkeypatch):
+def test_pytest_benchmark_gets_the_times_of_the_rounds(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would switch pytest-benchmark off
     arguments = " ".join([*TINY_SHAPE, "--out", "out", "--skip", "sdpa"])
     command = ["pytest", Path(__file__).parents[2] / "bench", f"--bench={arguments}", "--benchmark-json=theirs.json"]

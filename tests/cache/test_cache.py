@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from prefixattn.cache import CachePolicy, ExplicitPrefix, PoolBusyError, PoolFullError, PrefixCache, Reason, Usage
+from prefixattn.counts import cdiv
 
 
 class Clock:
@@ -56,7 +57,7 @@ def test_a_repeated_prompt_is_cached_but_for_its_last_token(length):
     again = serve(cache, np.array(text(1, length)))
     assert again.usage == Usage(length, length - 1, 0)
     assert why(again) == (Reason.COMPLETE, length - 1)
-    assert cache.used_pages == -(-length // 16)
+    assert cache.used_pages == cdiv(length, 16)
 
 
 def test_a_hit_inside_a_page_shares_whole_pages_and_copies_the_last():
@@ -83,7 +84,7 @@ def test_the_next_turn_reuses_generated_tokens_and_wastes_no_page():
         lease = serve(cache, conversation + text(turn, 7), text(100 + turn, 6))
         assert why(lease) == (Reason.NEW, len(conversation))
         conversation += text(turn, 7) + text(100 + turn, 6)
-        assert cache.used_pages == -(-len(conversation) // 16)
+        assert cache.used_pages == cdiv(len(conversation), 16)
 
 
 def test_only_published_tokens_are_hit_while_their_owner_runs():

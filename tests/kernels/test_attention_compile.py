@@ -67,7 +67,7 @@ def test_the_hopper_kernel_has_a_clean_inner_loop(format, options):
     ],
     ids=["sm_80", "sm_90 with every option", "sm_90 FP8", "sm_89 FP8", "sm_80 float32"],
 )
-def test_both_heights_of_the_plain_kernel_group_their_sums_alike(capability, format, options):
+def test_both_heights_of_the_triton_kernel_group_their_sums_alike(capability, format, options):
     """An operand of a `kWidth` above 2 deals its keys to the MMA instructions in another order."""
     wide, narrow = (
         {(operand, width) for operand, width in re.findall(r"opIdx = (\d)[^}]*kWidth = (\d+)", r.ir) if int(width) > 2}

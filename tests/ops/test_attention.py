@@ -8,7 +8,7 @@ import torch
 from attention_tools import assert_same_bits, sms, unchecked
 
 from prefixattn import ops
-from prefixattn.bench.batches import Format, Inputs, Request, int32, make_inputs, own
+from prefixattn.bench.batches import Format, Inputs, RequestSpec, int32, make_inputs, own
 from prefixattn.cli.trials import (
     BATCHES_PER_FORMAT,
     check_close,
@@ -31,7 +31,7 @@ def _few_sms(device):
 
 
 def serve(inputs, backend, **extra):
-    """With a plan. A back end that cannot take the call must say so, and hands it to the plain kernel."""
+    """With a plan. A back end that cannot take the call must say so, and hands it to the Triton kernel."""
     try:
         return inputs.attend(backend, plan=inputs.plan(), **extra)
     except backends.UnsupportedError:
@@ -39,7 +39,7 @@ def serve(inputs, backend, **extra):
         assert backends.why_not_hopper(
             inputs.q.device, inputs.k_cache.dtype, inputs.q.shape[2], inputs.k_cache.shape[1]
         )
-        pytest.skip("the plain kernel's")
+        pytest.skip("the Triton kernel's")
 
 
 @pytest.mark.parametrize("family", range(20))
@@ -69,24 +69,24 @@ def test_splitting_moves_no_bit(device, backend):
     inputs.q *= 4
     with sms(1):
         plan = inputs.plan()
-        assert plan.schedule.slots == 0
+        assert plan.schedule.partials == 0
         whole = inputs.attend(backend, plan=plan)
     for count in 2, 16:
         with sms(count):
-            assert inputs.plan().schedule.slots > 0
+            assert inputs.plan().schedule.partials > 0
             assert_same_bits(serve(inputs, backend), whole)
             assert_same_bits(inputs.attend(backend), whole)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 1_150}, {"causal": False}], ids=str)
 def test_sharing_moves_no_bit(options, device, backend):
-    requests = [Request([("root", 600), (str(r % 2), 850), ("own", 7 * r)], 1 + r % 2) for r in range(6)]
+    requests = [RequestSpec([("root", 600), (str(r % 2), 850), ("own", 7 * r)], 1 + r % 2) for r in range(6)]
     inputs = make_inputs(requests, SMALL, device, **options)
     inputs.q *= 4
     spoil_unseen_slots(inputs)
     with sms(1):
         plan = inputs.plan()
-        assert plan.shares and len(plan.schedule.waves) == 2
+        assert plan.shares and len(plan.schedule.passes) == 2
         assert_same_bits(inputs.attend(backend, plan=plan), serve(inputs.repaged(16), backend))
 
 
@@ -188,7 +188,7 @@ def test_non_causal_attention_takes_more_queries_than_keys(device, backend):
 
 
 def test_one_requests_nan_stays_its_own(device, backend):
-    inputs = make_inputs([Request([("doc", 1_024), ("own", 20)], 1)] * 2, SMALL, device)
+    inputs = make_inputs([RequestSpec([("doc", 1_024), ("own", 20)], 1)] * 2, SMALL, device)
     assert inputs.plan().shares
     clean = serve(inputs, backend)
     inputs.q[0] = inputs.k_cache[inputs.block_table[0, 64:]] = inputs.v_cache[inputs.block_table[0, 64:]] = math.nan
@@ -198,7 +198,7 @@ def test_one_requests_nan_stays_its_own(device, backend):
 
 
 def test_equal_later_pages_give_no_false_sharing(device, backend):
-    inputs = make_inputs([Request([("doc", 1_024), ("own", 16)], 1)] * 2, SMALL, device)
+    inputs = make_inputs([RequestSpec([("doc", 1_024), ("own", 16)], 1)] * 2, SMALL, device)
     inputs.block_table[1, 0] = inputs.block_table[1, 64]
     assert_same_bits(serve(inputs, backend), inputs.attend(backend))
 
@@ -257,7 +257,7 @@ def test_requests_packed_into_one_dense_page_keep_their_bits(device, backend):
 
 
 def test_equal_pages_at_other_positions_are_not_shared(device):
-    inputs = make_inputs([Request([("doc", 1_100)], 1)] * 2, SMALL, device, first_slot=int32([0, 5], device))
+    inputs = make_inputs([RequestSpec([("doc", 1_100)], 1)] * 2, SMALL, device, first_slot=int32([0, 5], device))
     inputs = replace(inputs, keys=[1_101, 1_096])
     assert inputs.plan().shares
     check_close(inputs, serve(inputs, "triton"))
@@ -292,7 +292,7 @@ def test_the_largest_batch_is_served(device):
 
 
 def test_one_plan_serves_changing_batches_in_place(device, backend):
-    family = [Request([("doc", 1_200), ("own", r)], 1) for r in range(4)]
+    family = [RequestSpec([("doc", 1_200), ("own", r)], 1) for r in range(4)]
     inputs = make_inputs([*family, own(0, 9), own(1_500, 1)], SMALL, device)
     expected = serve(inputs, backend)
     plan = inputs.plan(max_tokens=16, max_requests=8)

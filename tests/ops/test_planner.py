@@ -10,7 +10,7 @@ import torch
 from attention_tools import patched, sms
 
 from prefixattn import ops
-from prefixattn.bench.batches import Format, Request, int32, make_inputs, make_table, own
+from prefixattn.bench.batches import Format, RequestSpec, int32, make_inputs, make_table, own
 from prefixattn.kernels.attention.records import NARROW_ROWS, Entry, Item, Merge
 from prefixattn.ops.checks import limits
 from prefixattn.ops.dispatch import launches
@@ -29,19 +29,19 @@ def rows_of(tensor, record):
     return [record(*row) for row in tensor[: len(tensor) // size * size].view(-1, size).tolist()]
 
 
-def waves_of(schedule, kernel="hopper"):
-    """Per wave, the items of each gang."""
+def passes_of(schedule, kernel="hopper"):
+    """Per pass, the items of each queue."""
     ranges = schedule.records.ranges.tolist()
     if kernel == "hopper":
         items = rows_of(schedule.records.queued, Item)
-        edges = [ranges[wave.hopper.ranges_at :][: wave.hopper.grid + 1] for wave in schedule.waves]
-        return [[items[a:b] for a, b in pairwise(wave)] for wave in edges]
+        edges = [ranges[each_pass.hopper.ranges_at :][: each_pass.hopper.grid + 1] for each_pass in schedule.passes]
+        return [[items[a:b] for a, b in pairwise(queues)] for queues in edges]
     items = rows_of(schedule.records.ranked, Item)
 
     def taken(launch, narrow):
         return [i for i in items[slice(*ranges[launch.ranges_at :][:2])] if (i.rows <= NARROW_ROWS) == narrow]
 
-    return [[taken(wave.wide, False), taken(wave.narrow, True)] for wave in schedule.waves]
+    return [[taken(each_pass.wide, False), taken(each_pass.narrow, True)] for each_pass in schedule.passes]
 
 
 def check_item(item, row, geometry, table):
@@ -65,33 +65,33 @@ def audit(schedule, geometry, requests, table, kernel, padding=0):
             oldest, newest = max(position - geometry.reach + 1, 0), position if shape.causal else keys - 1
             rows.append(SimpleNamespace(request=index, position=position, oldest=oldest, newest=newest))
     entries, slots, results = rows_of(schedule.records.entries, Entry), {}, {}
-    for wave in waves_of(schedule, kernel):
+    for queues in passes_of(schedule, kernel):
         stored = {}
-        for item in (item for queue in wave for item in queue):
+        for item in (item for queue in queues for item in queue):
             for entry in entries[item.first_entry :][: item.rows // shape.group]:
                 row = rows[entry.token]
                 assert entry.position == row.position
                 check_item(item, row, geometry, table)
                 start, last = item.start, SEGMENT_OF[item.end - 1]
                 if item.resumes:
-                    _, _, start, left_at = slots.pop((entry.slot_base + item.segment, item.head))
+                    _, _, start, left_at = slots.pop((entry.partial_base + item.segment, item.head))
                     assert left_at == item.start and not item.folds
                 if item.whole:
                     assert item.folds and (entry.token, item.head) not in results
                     results[entry.token, item.head] = start, item.end
                     continue
                 for segment in [last] if item.folds else range(item.segment, last + 1):
-                    assert 0 <= entry.slot_base + segment < schedule.slots
-                    assert (entry.slot_base + segment, item.head) not in stored
+                    assert 0 <= entry.partial_base + segment < schedule.partials
+                    assert (entry.partial_base + segment, item.head) not in stored
                     begin = start if item.folds else max(start, BOUNDS[segment])
                     state = entry.token, segment, begin, min(item.end, BOUNDS[segment + 1])
-                    stored[entry.slot_base + segment, item.head] = state
+                    stored[entry.partial_base + segment, item.head] = state
         assert not slots.keys() & stored.keys()
         slots |= stored
-    heads = range(0, shape.kv_heads, shape.gang)
+    heads = range(0, shape.kv_heads, shape.head_group)
     for merge in rows_of(schedule.records.merges[1:], Merge)[: schedule.records.merges[0]]:
         for head in heads:
-            tokens, _, starts, ends = zip(*(slots.pop((merge.first_slot + i, head)) for i in range(merge.slots)))
+            tokens, _, starts, ends = zip(*(slots.pop((merge.first_partial + i, head)) for i in range(merge.partials)))
             assert set(tokens) == {merge.token} and (merge.token, head) not in results
             assert starts[1:] == ends[:-1] and set(starts[1:]) <= set(BOUNDS)
             results[merge.token, head] = starts[0], ends[-1]
@@ -107,7 +107,7 @@ def random_batch(rng):
     for _ in range(rng.choice([1, 2, 5, 20, 50])):
         runs = [(str(rng.randint(0, level + 1) // 2), lengths[level]) for level in range(rng.randint(0, 3))]
         tail = rng.choice([0, 0, rng.randint(0, 200), rng.randint(0, scale)])
-        requests.append(Request([*runs, ("own", tail)], rng.choice([0, 1, 1, 1, 1, 3, 8, rng.randint(1, 140)])))
+        requests.append(RequestSpec([*runs, ("own", tail)], rng.choice([0, 1, 1, 1, 1, 3, 8, rng.randint(1, 140)])))
     return requests, rng.choice([{}, {}, {"causal": False}, {"window": rng.randint(1, 2 * scale)}])
 
 
@@ -121,7 +121,7 @@ def test_a_plan_covers_every_row_once(seed):
     budget, dtype = rng.choice([256 << 20, 256 << 20, 1 << 20, 0]), rng.choice([torch.bfloat16, torch.float32])
     with sms(rng.choice([1, 6, 108, 132, 132])), patched(limits, "WORKSPACE_BYTES", budget):
         plan, table = host_plan(requests, heads, page, dtype=dtype, **mask, **maxima)
-    assert 4 * plan.schedule.slots * plan.geometry.shape.slot_size <= budget
+    assert 4 * plan.schedule.partials * plan.geometry.shape.partial_size <= budget
     audit(plan.schedule, plan.geometry, requests, table, rng.choice(["hopper", "triton"]), padding)
 
 
@@ -158,11 +158,11 @@ def test_the_device_planner_covers_every_row_once(seed, device, backend):
 
 
 def tiles_read(schedule):
-    return sum(item.end - item.start for wave in waves_of(schedule) for queue in wave for item in queue)
+    return sum(item.end - item.start for queues in passes_of(schedule) for queue in queues for item in queue)
 
 
 def longest_queue(schedule):
-    return sum(max(sum(item.end - item.start for item in queue) for queue in wave) for wave in waves_of(schedule))
+    return sum(max(sum(item.end - item.start for item in queue) for queue in queues) for queues in passes_of(schedule))
 
 
 def test_segment_boundaries_are_those_of_the_contract():
@@ -182,19 +182,19 @@ def test_a_long_row_is_split_over_the_sms_with_a_plan_or_without(device, backend
 
 def test_shared_pages_are_read_once_at_every_depth():
     names = [(f"{r % 2}", f"{r % 4}", f"{r % 8}") for r in range(32)]
-    requests = [Request([("root", 2048), *((name, 2048) for name in path)], 1) for path in names]
+    requests = [RequestSpec([("root", 2048), *((name, 2048) for name in path)], 1) for path in names]
     plan, _ = host_plan(requests, heads=(4, 1))
     assert tiles_read(plan.schedule) == (1 + 2 + 4 + 8) * 16 + 32
 
 
-def test_sharing_goes_on_into_a_segment_with_a_second_wave():
-    plan, _ = host_plan([Request([("doc", 125 * 128)], 1)] * 256)
-    assert len(plan.schedule.waves) == 2
-    assert tiles_read(plan.schedule) == (8 * 125 + 256) * plan.geometry.copies
+def test_sharing_goes_on_into_a_segment_with_a_second_pass():
+    plan, _ = host_plan([RequestSpec([("doc", 125 * 128)], 1)] * 256)
+    assert len(plan.schedule.passes) == 2
+    assert tiles_read(plan.schedule) == (8 * 125 + 256) * plan.geometry.head_groups
 
 
 def test_equal_later_pages_are_not_shared():
-    inputs = make_inputs([Request([("doc", 2048)], 1)] * 2, Format(4, 1, 8), "cpu")
+    inputs = make_inputs([RequestSpec([("doc", 2048)], 1)] * 2, Format(4, 1, 8), "cpu")
     assert inputs.plan().shares
     inputs.block_table[1, 0] = inputs.block_table[1, -1]
     assert not inputs.plan().shares
@@ -206,7 +206,7 @@ def test_tiles_behind_the_window_are_not_read():
 
 
 def test_the_largest_batch_shares_what_the_workspace_allows():
-    requests = [Request([("system", 2048), ("own", 30_000)], 1)] * limits.MAX_REQUESTS
+    requests = [RequestSpec([("system", 2048), ("own", 30_000)], 1)] * limits.MAX_REQUESTS
     plan, _ = host_plan(requests, page=256)
     assert plan.shares and limits.WORKSPACE_BYTES // 2 < plan.workspace_bytes < 512e6
 

@@ -11,6 +11,7 @@ import pytest
 
 from prefixattn.cache import Usage
 from prefixattn.cli.main import main
+from prefixattn.counts import cdiv
 from prefixattn.replay import SHAPES, Setting, Shape, model_shape, read_trace, replay
 
 
@@ -94,7 +95,7 @@ def test_a_capacity_evicts_as_an_lru_list_of_blocks_would(write, conversations):
 
 
 def test_a_partial_block_is_never_hit(write):
-    rows = [{"input_length": length, "hash_ids": [7, 8, 9][: -(-length // 512)]} for length in (600, 600, 1500)]
+    rows = [{"input_length": length, "hash_ids": [7, 8, 9][: cdiv(length, 512)]} for length in (600, 600, 1500)]
     assert replay(read_trace(write(rows))).usage.cached_tokens == 2 * 512
 
 
