@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, (text, _) in COMMANDS.items()}
     # Only the chosen command is imported, so that --help is instant and needs no extra.
     name = parser.parse_args(argv[:1]).command
-    if name != "bench":  # threads that spin while they wait make torch several times slower on a busy machine
+    if name == "verify":  # threads that spin while they wait make the reference much slower on a busy machine
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         command = importlib.import_module(f"prefixattn.cli.{name}")

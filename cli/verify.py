@@ -45,8 +45,10 @@ def run(args: argparse.Namespace) -> int:
     print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'CPU'}, torch {torch.__version__}")
     chosen = []
     for backend in [args.backend] if args.backend else backends.BACKENDS:
-        reason = backend != "torch" and backends.why_no_kernels(device)
-        if reason := reason or (backend == "hopper" and backends.why_not_hopper(device, torch.bfloat16, 128, 16)):
+        reason = backends.why_not(backend, device)
+        if backend == "hopper" and not reason:
+            reason = backends.why_not_hopper(device, torch.bfloat16, 128, 16)
+        if reason:
             print(f"{backend}: not checked, {reason}")
         else:
             chosen.append(backend)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from decimal import Context, Decimal
 from typing import Any
 
 import torch
@@ -99,13 +100,18 @@ class LlamaConfig:
 
     def rope_frequencies(self) -> Tensor:
         """float64 `[head_dim / 2]`, in radians per position."""
-        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float64) / self.head_dim
-        frequencies = self.rope_theta**-exponents / self.rope_linear_factor
+        return torch.tensor([self._frequency(pair) for pair in range(self.head_dim // 2)], dtype=torch.float64)
+
+    def _frequency(self, pair: int) -> float:
+        # In decimal, since the last bit of a float's power depends on the machine.
+        power = Context(prec=30).power(Decimal(self.rope_theta), Decimal(-2 * pair / self.head_dim))
+        frequency = float(power) / self.rope_linear_factor
         if (scaling := self.rope_scaling) is None:
-            return frequencies
-        turns = frequencies * scaling.original_max_position_embeddings / math.tau
+            return frequency
+        turns = frequency * scaling.original_max_position_embeddings / math.tau
         kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-        return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+        kept = min(max(kept, 0), 1)
+        return kept * frequency + (1 - kept) * frequency / scaling.factor
 
 
 def _build(record: Any, given: Mapping[str, Any]) -> Any:

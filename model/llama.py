@@ -10,6 +10,7 @@ from prefixattn.ops import Plan, paged_attention, write_kv
 from prefixattn.ops.checks.tensors import FLOATS
 from prefixattn.ops.layers import gated_silu, matmul, rms_norm, rope, warm_up_matmul
 
+from . import angles
 from .config import LlamaConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -44,13 +45,17 @@ class Llama:
 
         `kv` is `[layers, 2, pages, page_size, kv_heads, dim]`, and the other tensors are `[tokens]`.
         """
+        return self.run_layers(*self.embed(token_ids, positions), slot_mapping, kv, plan)
+
+    def embed(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The first hidden states, and the rotations for `rope`."""
+        return self._embedding[token_ids], angles.cos_sin(positions, self._frequencies, self.backend)
+
+    def run_layers(self, x: Tensor, cos_sin: Tensor, slot_mapping: Tensor, kv: Tensor, plan: Plan) -> Tensor:
+        """The rest of `forward`. Only our ops compute here, so the "cpu" back end can record it."""
         config, backend = self.config, self.backend
         q_heads, kv_heads, eps = config.num_attention_heads, config.num_key_value_heads, config.rms_norm_eps
         batch = (plan.cu_seqlens_q, plan.seqused_k, plan.block_table)
-        angles = positions[:, None] * self._frequencies  # float64: in float32 a late position is off by 0.01 radians
-        cos_sin = torch.cat([angles.cos(), angles.sin()], 1).float()
-
-        x = self._embedding[token_ids]
         for layer, (k_cache, v_cache) in zip(self._layers, kv):
             qkv = matmul(rms_norm(x, layer.attention_norm, eps, backend=backend), layer.qkv, backend=backend)
             qk, v = qkv.unflatten(1, (-1, config.head_dim)).split([q_heads + kv_heads, kv_heads], 1)

@@ -1,5 +1,8 @@
 """`paged_attention`: checks a call, picks its back end and runs it."""
 
+import ctypes
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,18 +11,19 @@ from torch import Tensor
 from . import backends
 from .checks.batch import Batch, check_pages, check_pool, read_batch
 from .checks.caches import Scale, check_scale_values, split_scale
-from .checks.tensors import describe, refuse_gradients
+from .checks.tensors import describe, memory_span, refuse_gradients
 from .dispatch import torch_attention
-from .dispatch.call import SCHEMA, SETTINGS, TENSORS, Call, check_call
+from .dispatch.call import SCHEMA, SETTINGS, TENSORS, VALUES, Call, check_call
 from .dispatch.library import define_op, remember
+from .planning.buffers import schedule_once
 from .planning.geometry import make_geometry
 from .planning.plan import Plan, Sizes
 
 
 def _choose_backend(call: Call) -> str:
     q, k_cache = call.q, call.k_cache
-    if not backends.uses_kernels(call.backend, q.device):
-        return "torch"
+    if (backend := backends.resolve(call.backend, q.device)) != "triton":
+        return backend
     if call.backend == "triton":
         return "triton"
     reason = backends.why_not_hopper(q.device, k_cache.dtype, q.shape[2], call.page)
@@ -49,13 +53,21 @@ class _Prepared:
         self.host_sees = backend == "torch" or self.device.type == "cpu"
         self.on_gpu = self.device.type == "cuda"
         self.idle = not all(self.sizes)
+        self.on_threads = backend == "cpu" and not self.idle
         self.launches = None
-        if backend != "torch" and not self.idle:
+        if self.on_threads:
+            self.value_spans = [
+                (name, memory_span(each)) for name in VALUES if (each := getattr(call, name)) is not None
+            ]
+        elif backend in ("hopper", "triton") and not self.idle:
             from .dispatch.launches import Launches
 
             self.launches = Launches(call, backend, self.geometry)
 
     def run(self, call: Call) -> None:
+        if self.on_threads:
+            self._cpu_launches(call)(call)
+            return
         plan, schedule, shifted = None, None, call.first_slot is not None
         if call.plan is not None:
             plan = Plan.of(call.plan)
@@ -72,6 +84,31 @@ class _Prepared:
         else:
             torch_attention.fill_empty(call)
 
+    def _cpu_launches(self, call: Call) -> Callable[[Call], None]:
+        """A model's layers bring the same values, so those are checked and planned once, and then only compared."""
+        plan = None if call.plan is None else Plan.of(call.plan)
+        values = [ctypes.string_at(getattr(call, name).data_ptr(), size) for name, size in self.value_spans]
+        key = self, plan and plan.version, values
+        recent = _recent_batches[plan is not None]
+        for recent_key, launches in tuple(recent):  # a copy, since other threads may add to it
+            if recent_key == key:
+                return launches
+
+        from .dispatch.cpu_attention import CpuLaunches
+
+        shifted = call.first_slot is not None
+        if plan:
+            plan.check_call(self.geometry, self.device, self.sizes, shifted)
+        batch = self._read_batch(call, plan)
+        if plan and not (shifted and plan.shares):
+            geometry, schedule = plan.geometry, plan.schedule
+        else:
+            geometry = self.geometry
+            schedule = schedule_once(batch.padded(self.sizes.tokens), geometry, share=not shifted)
+        launches = CpuLaunches(call, geometry, schedule)
+        recent.appendleft((key, launches))
+        return launches
+
     def _read_batch(self, call: Call, plan: Plan | None) -> Batch:
         batch = read_batch(call.cu_seqlens_q, call.seqused_k, call.block_table, call.causal)
         if batch.starts[-1] > self.sizes.tokens:
@@ -86,6 +123,15 @@ class _Prepared:
 
 
 _prepared: dict[tuple, _Prepared] = {}
+# With a plan and without. A few are kept, since a model's layers may differ in their windows.
+_recent_batches: dict[bool, deque[tuple[tuple, Callable[[Call], None]]]] = {
+    planned: deque(maxlen=4) for planned in (True, False)
+}
+
+
+def forget_own_plans() -> None:
+    """Make the next call with no plan on the "cpu" back end check and plan its batch afresh."""
+    _recent_batches[False].clear()
 
 
 @define_op(SCHEMA)

@@ -1,11 +1,13 @@
 """Which back ends exist here."""
 
+import functools
 import importlib.util
 import os
 
 import torch
 
-BACKENDS = ("hopper", "triton", "torch")
+BACKENDS = ("hopper", "triton", "cpu", "torch")
+OLDEST_NUMBA = (0, 61)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -25,7 +27,7 @@ def capability(device: torch.device) -> int:
 
 
 def sm_count(device: torch.device) -> int:
-    """With no GPU, plans are made for an H100."""
+    """The interpreter stands for an H100."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
@@ -33,8 +35,7 @@ def has_fp8(device: torch.device) -> bool:
     return not 0 < capability(device) < 89
 
 
-def why_no_kernels(device: torch.device) -> str | None:
-    """What keeps Triton kernels from taking tensors on `device`, if anything does."""
+def _why_no_triton(device: torch.device) -> str | None:
     if not HAS_TRITON:
         return "Triton is not installed"
     if capability(device) < 80:
@@ -42,15 +43,34 @@ def why_no_kernels(device: torch.device) -> str | None:
     return None
 
 
-def uses_kernels(backend: str, device: torch.device) -> bool:
-    """For ops with one Triton kernel, which serves "hopper" and "triton" alike."""
+@functools.cache
+def _why_no_numba() -> str | None:
+    try:
+        import numba
+    except ImportError as error:
+        return f"it needs Numba, which comes with prefixattn's [cpu] extra ({error})"
+    if numba.version_info.short < OLDEST_NUMBA:
+        return f"it needs Numba {'.'.join(map(str, OLDEST_NUMBA))} or later, got {numba.__version__}"
+    return "NUMBA_DISABLE_JIT is set" if vars(numba.config)["DISABLE_JIT"] else None
+
+
+def why_not(backend: str, device: torch.device) -> str | None:
+    """What keeps a back end from taking any tensors on `device`, if anything does."""
+    if backend == "cpu":
+        return _why_no_numba() if device.type == "cpu" else f"it needs tensors on the CPU, and these are on {device}"
+    return None if backend == "torch" else _why_no_triton(device)
+
+
+def resolve(backend: str, device: torch.device) -> str:
+    """Whose code runs: "triton", "cpu" or "torch". Only attention tells "hopper" from "triton", and does so itself."""
     if backend == "auto":
-        return device.type == "cuda" and why_no_kernels(device) is None
+        tuned = "triton" if device.type == "cuda" else "cpu"
+        return "torch" if why_not(tuned, device) else tuned
     if backend not in BACKENDS:
         raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, got {backend!r}")
-    if backend != "torch" and (reason := why_no_kernels(device)):
+    if reason := why_not(backend, device):
         raise UnsupportedError(backend, reason)
-    return backend != "torch"
+    return "triton" if backend == "hopper" else backend
 
 
 def why_not_hopper(device: torch.device, dtype: torch.dtype, head_dim: int, page_size: int | None) -> str | None:
@@ -73,6 +93,6 @@ def why_not_hopper(device: torch.device, dtype: torch.dtype, head_dim: int, page
 def choose_backend(device: torch.device | str, dtype: torch.dtype, head_dim: int, page_size: int | None) -> str:
     """The back end that "auto" gives to attention over a contiguous cache."""
     device = torch.device(device)
-    if not uses_kernels("auto", device):
-        return "torch"
+    if (backend := resolve("auto", device)) != "triton":
+        return backend
     return "triton" if why_not_hopper(device, dtype, head_dim, page_size) else "hopper"

@@ -1,9 +1,11 @@
 """The layers around attention. A row's bits depend on that row alone, never on how many others share the call.
 
-Each op computes in a wider type and rounds once: float32 in the Triton kernels, which serve the "hopper" and "triton"
-back ends alike, and float64 on the "torch" back end.
+Each op computes in a wider type and rounds once. That is float32 in the CPU's kernels and in the Triton ones, which
+serve the "hopper" and "triton" back ends alike, and float64 on the "torch" back end.
 """
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import backends
-from .backends import uses_kernels
+from .backends import resolve
 from .checks.tensors import FLOATS, check_last_axis, check_tensor
 from .dispatch.library import define_op
 from .dispatch.tilings import fewest_rows
@@ -72,7 +74,7 @@ def log_softmax(x: Tensor, *, backend: str = "auto") -> Tensor:
 
 def warm_up_matmul(weight: Tensor, max_rows: int, *, with_residual: bool = False, backend: str = "auto") -> None:
     """Compile every kernel that `matmul` can launch on this weight, for up to `max_rows` contiguous rows."""
-    if not uses_kernels(backend, weight.device):
+    if resolve(backend, weight.device) != "triton":
         return
     (columns, inner), tile_for = weight.shape, _tile_chooser(weight)
     for rows in {tile_for(n): n for n in range(max_rows, 0, -1)}.values():
@@ -100,7 +102,15 @@ def _check_operand(name: str, tensor: Tensor, shape: list[int | str], dtype: tor
     check_last_axis(name, tensor)
 
 
-def _launch_rowwise(name: str, x: Tensor, *args: object) -> None:
+@functools.cache
+def _cpu_kernels(name: str) -> Any:
+    return importlib.import_module(f"prefixattn.kernels.cpu.{name}")
+
+
+def _launch_rowwise(backend: str, name: str, x: Tensor, *args: object) -> None:
+    if backend == "cpu":
+        getattr(_cpu_kernels("rowwise"), name)(x, *args)
+        return
     from prefixattn.kernels.layers import rowwise
 
     with torch.cuda.device_of(x):
@@ -109,12 +119,19 @@ def _launch_rowwise(name: str, x: Tensor, *args: object) -> None:
 
 @define_op("matmul(Tensor x, Tensor weight, Tensor? residual, Tensor(a!) out, str backend) -> ()")
 def _matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, backend: str) -> None:
-    if uses_kernels(backend, x.device):
+    backend = resolve(backend, x.device)
+    if backend == "cpu":
+        _cpu_kernels("matmul").matmul(x, weight, residual, out)
+    elif backend == "triton":
         from prefixattn.kernels.layers.matmul import matmul as launch
 
         with torch.cuda.device_of(x):
             launch(x, weight, residual, out, _tile_chooser(weight)(len(x)))
-        return
+    else:
+        _matmul_in_float64(x, weight, residual, out)
+
+
+def _matmul_in_float64(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor) -> None:
     # With many rows, narrow blocks would cost more in passes over x than they save.
     step = max(_WIDENED_ELEMENTS // x.shape[1], min(len(x), 512), 1)
     wide_x, buffer = x.double(), torch.empty_like(weight[:step], dtype=torch.float64)
@@ -128,16 +145,16 @@ def _matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, bac
 
 @define_op("rms_norm(Tensor x, Tensor weight, float eps, Tensor(a!) out, str backend) -> ()")
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, backend: str) -> None:
-    if uses_kernels(backend, x.device):
-        _launch_rowwise("rms_norm", x, weight, eps, out)
+    if (backend := resolve(backend, x.device)) != "torch":
+        _launch_rowwise(backend, "rms_norm", x, weight, eps, out)
     else:
         out.copy_(torch.rms_norm(x.double(), weight.shape, weight.double(), eps))
 
 
 @define_op("rope(Tensor x, Tensor cos_sin, Tensor(a!) out, str backend) -> ()")
 def _rope(x: Tensor, cos_sin: Tensor, out: Tensor, backend: str) -> None:
-    if uses_kernels(backend, x.device):
-        _launch_rowwise("rope", x, cos_sin, out)
+    if (backend := resolve(backend, x.device)) != "torch":
+        _launch_rowwise(backend, "rope", x, cos_sin, out)
     else:
         (real, imaginary), (cos, sin) = x.double().chunk(2, -1), cos_sin.double()[:, None].chunk(2, -1)
         out_real, out_imaginary = out.chunk(2, -1)
@@ -147,8 +164,8 @@ def _rope(x: Tensor, cos_sin: Tensor, out: Tensor, backend: str) -> None:
 
 @define_op("gated_silu(Tensor x, Tensor(a!) out, str backend) -> ()")
 def _gated_silu(x: Tensor, out: Tensor, backend: str) -> None:
-    if uses_kernels(backend, x.device):
-        _launch_rowwise("gated_silu", x, out)
+    if (backend := resolve(backend, x.device)) != "torch":
+        _launch_rowwise(backend, "gated_silu", x, out)
     else:
         gate, up = x.chunk(2, -1)
         out.copy_(torch.nn.functional.silu(gate.double(), inplace=True).mul_(up))
@@ -156,7 +173,7 @@ def _gated_silu(x: Tensor, out: Tensor, backend: str) -> None:
 
 @define_op("log_softmax(Tensor x, Tensor(a!) out, str backend) -> ()")
 def _log_softmax(x: Tensor, out: Tensor, backend: str) -> None:
-    if uses_kernels(backend, x.device):
-        _launch_rowwise("log_softmax", x, out)
+    if (backend := resolve(backend, x.device)) != "torch":
+        _launch_rowwise(backend, "log_softmax", x, out)
     else:
         out.copy_(x.log_softmax(-1, dtype=torch.float64))

@@ -29,7 +29,12 @@ def _merge_states(
     if not (out.is_contiguous() and lse.is_contiguous()):
         raise ValueError("out and lse must be contiguous")
 
-    if backends.uses_kernels(backend, device) and out.numel():
+    backend = backends.resolve(backend, device)
+    if backend == "cpu":
+        from prefixattn.kernels.cpu import merge
+
+        merge.merge_results(out_a, lse_a, out_b, lse_b, out, lse)
+    elif backend == "triton" and out.numel():
         from prefixattn.kernels.attention.merge import merge_results
 
         from .dispatch.kernel_args import rows

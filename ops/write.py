@@ -39,7 +39,21 @@ def _write_with_torch(k: _Side, v: _Side, slot_mapping: Tensor) -> None:
         cache[slots // page_size, slots % page_size] = rows if len(slots) == len(rows) else rows[written]
 
 
-def _kernel_writer(k: _Side, v: _Side) -> _Writer:
+def _cpu_writer(k: _Side, v: _Side, slot_mapping: Tensor) -> _Writer:
+    from prefixattn.kernels.cpu.recording import submit
+    from prefixattn.kernels.cpu.write import Writer
+
+    k_writer, v_writer = Writer(*k, slot_mapping), Writer(*v, slot_mapping)
+
+    def write(k: _Side, v: _Side, slot_mapping: Tensor) -> None:
+        launches = k_writer.launch(k.rows, k.cache, k.scales, slot_mapping)
+        launches += v_writer.launch(v.rows, v.cache, v.scales, slot_mapping)
+        submit(launches, k, v, slot_mapping)
+
+    return write
+
+
+def _triton_writer(k: _Side, v: _Side) -> _Writer:
     from prefixattn.kernels.attention.addressing import Cache, Rows
     from prefixattn.kernels.launch import Launcher
     from prefixattn.kernels.write import write
@@ -71,9 +85,10 @@ def _prepare(k: _Side, v: _Side, slot_mapping: Tensor, backend: str) -> _Writer:
         check_last_axis(name, side.rows)
         check_scale(f"{name}_scale", side.scale, side.scales, side.cache)
     check_tensor("slot_mapping", slot_mapping, [len(k.rows)], [torch.int32, torch.int64], device)
-    if backends.uses_kernels(backend, device) and k.cache.numel():
-        return _kernel_writer(k, v)
-    return _write_with_torch
+    backend = backends.resolve(backend, device)
+    if backend == "torch" or not k.cache.numel():
+        return _write_with_torch
+    return _cpu_writer(k, v, slot_mapping) if backend == "cpu" else _triton_writer(k, v)
 
 
 def _check_values(k: _Side, v: _Side, slot_mapping: Tensor) -> None:

@@ -21,10 +21,12 @@ def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-@pytest.fixture(params=["hopper", "triton", "torch"])
+@pytest.fixture(params=["hopper", "triton", "cpu", "torch"])
 def backend(request, device):
     if request.param == "hopper" and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
+    if request.param == "cpu" and device.type == "cuda":
+        pytest.skip("the tensors are on a GPU")
     return request.param
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from prefixattn.cache import CachePolicy, ExplicitPrefix, Lease, Miss, PoolFullError, PrefixCache, Reason, Stats, Usage
 from prefixattn.cache.checks import check_tenant
 from prefixattn.counts import cdiv, check_count
-from prefixattn.ops.backends import uses_kernels
+from prefixattn.ops.backends import resolve
 
 from ..checkpoint import Checkpoint
 from ..config import LlamaConfig
@@ -89,9 +89,10 @@ class Engine:
         self.runner = Runner(model, pages, page_size)
         self._codec = Codec(tokenizer, model.config.vocab_size, model.config.max_position_embeddings)
         self._lock = threading.RLock()
-        if on_gpu and uses_kernels(model.backend, model.device):
+        backend = resolve(model.backend, model.device)
+        if backend == "cpu" or (on_gpu and backend == "triton"):
             self.runner.warm_up(max_step_tokens)
-            if cuda_graphs:
+            if on_gpu and cuda_graphs:
                 self.runner.capture_graphs()
 
     @classmethod

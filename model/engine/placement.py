@@ -2,7 +2,7 @@
 
 import torch
 
-from prefixattn.ops.backends import uses_kernels
+from prefixattn.ops.backends import resolve
 
 from ..llama import Llama
 
@@ -25,7 +25,7 @@ def choose_device(device: Device, backend: str) -> torch.device:
         raise ValueError(f"device must be 'cpu' or one of {torch.cuda.device_count()} CUDA devices, got {device!r}")
     elif chosen.index is None:
         chosen = torch.device("cuda", torch.cuda.current_device())
-    uses_kernels(backend, chosen)
+    resolve(backend, chosen)
     return chosen
 
 

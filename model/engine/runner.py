@@ -1,4 +1,4 @@
-"""Owns the pool's tensors and runs one step of the model over them, under a CUDA graph when the step only decodes."""
+"""Owns the pool's tensors and runs one step of the model over them, under a graph when the step only decodes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prefixattn.counts import cdiv
 from prefixattn.ops import Plan, plan_attention
+from prefixattn.ops.backends import resolve
 from prefixattn.ops.layers import log_softmax
 
 from ..llama import Llama
@@ -17,6 +18,7 @@ from ..prompts import Tokens
 
 GRAPH_SIZES = (1, 16, 64, 128, 256)  # padding up to the next one fills a matmul tile, and so costs little
 MAX_REQUESTS = GRAPH_SIZES[-1]
+MOST_CPU_GRAPH_ROWS = 16  # in a larger step Python's share is small
 MAX_LOGIT_ROWS = 256  # at a time: with a vocabulary of 128,000, their log-probabilities take 130 MB
 
 
@@ -69,13 +71,16 @@ class Runner:
         self.kv = torch.empty(shape, dtype=model.dtype, device=model.device)  # a host touches no page until its use
         self._max_pages = min(pages, cdiv(config.max_position_embeddings, page_size))
         self._graphs: dict[int, Graph] = {}
+        self._on_cpu_kernels = resolve(model.backend, model.device) == "cpu"
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
         """The last hidden states of the rows that need logits. The next call may overwrite them."""
         step = self._pack(chunks)
-        if self._graphs and all(len(chunk.tokens) == chunk.logit_rows == 1 for chunk in chunks):
-            return self._replay(step)
+        if all(len(chunk.tokens) == chunk.logit_rows == 1 for chunk in chunks) and (graph := self._graph(len(chunks))):
+            graph.inputs.copy_(_pad(step.inputs, graph.inputs.shape[1]), non_blocking=True)
+            graph.plan.update(*step.batch)
+            return graph.replay()[: len(chunks)]
         return self._run_eagerly(step)
 
     @torch.inference_mode()
@@ -102,10 +107,20 @@ class Runner:
         logit_rows = step.logit_rows.to(self.kv.device, non_blocking=True)
         return self.model.forward(token_ids, positions, slots, self.kv, self._plan(step))[logit_rows]
 
+    def _graph(self, decodes: int) -> Graph | None:
+        """A CPU pays for padding and records in milliseconds, so it makes a graph for each size that comes."""
+        if not self._on_cpu_kernels:
+            return next((graph for size, graph in self._graphs.items() if size >= decodes), None)
+        if decodes <= MOST_CPU_GRAPH_ROWS and decodes not in self._graphs:
+            self._graphs[decodes] = self._capture(decodes)
+        return self._graphs.get(decodes)
+
     def _capture(self, size: int) -> Graph:
         step = self._idle_step()
         inputs = _pad(step.inputs, size).to(self.kv.device)
         plan = self._plan(step, size)
+        if self._on_cpu_kernels:
+            return Graph(inputs, plan, self._record_on_cpu(inputs, plan))
 
         def forward() -> Tensor:
             return self.model.forward(inputs[0], inputs[1], inputs[2], self.kv, plan)
@@ -113,13 +128,21 @@ class Runner:
         forward()  # nothing may compile or load during a capture
         return Graph(inputs, plan, capture(forward, self.kv.device))
 
-    def _replay(self, step: Step) -> Tensor:
-        count = step.inputs.shape[1]
-        size = next(size for size in self._graphs if size >= count)
-        graph = self._graphs[size]
-        graph.inputs.copy_(_pad(step.inputs, size), non_blocking=True)
-        graph.plan.update(*step.batch)
-        return graph.replay()[:count]
+    def _record_on_cpu(self, inputs: Tensor, plan: Plan) -> Callable[[], Tensor]:
+        from prefixattn.kernels.cpu.recording import Recording
+
+        (token_ids, positions, slots), model, recording = inputs, self.model, Recording()
+        embedded = model.embed(token_ids, positions)
+        with recording:
+            out = model.run_layers(*embedded, slots, self.kv, plan)
+
+        def replay() -> Tensor:
+            for buffer, values in zip(embedded, model.embed(token_ids, positions)):
+                buffer.copy_(values)
+            recording.replay()
+            return out
+
+        return replay
 
     def _plan(self, step: Step, size: int | None = None) -> Plan:
         """With a `size`, the plan has fixed buffers for that many decodes."""

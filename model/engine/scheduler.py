@@ -127,7 +127,7 @@ class Scheduler:
         job, model = self._job, self._runner.model
         logits = model.logits(hidden)
         if job.sampling:
-            tokens = job.sampling.pick(logits, [request.random.random() for request, _ in rows])
+            tokens = job.sampling.pick(logits, [request.random.random() for request, _ in rows], model.backend)
         else:
             tokens = torch.tensor([int(request.tokens[position]) for request, position in rows], device=logits.device)
         logprobs = log_softmax(logits, backend=model.backend).gather(1, tokens[:, None])[:, 0].tolist()

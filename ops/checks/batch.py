@@ -20,6 +20,13 @@ class Batch(NamedTuple):
     keys: np.ndarray  # seqused_k
     table: np.ndarray | None
 
+    def padded(self, tokens: int) -> "Batch":
+        """Padding rows are one more request with no keys, whose output is 0."""
+        if tokens == self.starts[-1]:
+            return self
+        starts = np.append(self.starts, tokens)
+        return Batch(starts, np.diff(starts), np.append(self.keys, 0), self.table)
+
 
 def check_batch_tensors(
     cu_seqlens_q: Tensor, seqused_k: Tensor, table: Tensor | None, device: torch.device | None

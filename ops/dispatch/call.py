@@ -65,9 +65,18 @@ class Call(NamedTuple):
     def scale(self) -> float:
         return self.softmax_scale or 1 / math.sqrt(self.q.shape[2])
 
+    @property
+    def logit_factors(self) -> tuple[float, float | None]:
+        """In base 2: what takes a score to a logit, or with a soft cap to the logit over the cap; and the cap."""
+        if self.softcap:
+            return self.scale / self.softcap, self.softcap * math.log2(math.e)
+        return self.scale * math.log2(math.e), None
+
 
 TENSORS = slice(Call._fields.index("k_scale"))
 SETTINGS = slice(TENSORS.stop, Call._fields.index("plan"))
+# The tensors whose values are checked, where the host can see them.
+VALUES = "cu_seqlens_q", "seqused_k", "block_table", "first_slot", "k_scales", "v_scales"
 
 
 def check_call(call: Call) -> None:

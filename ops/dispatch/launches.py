@@ -69,9 +69,7 @@ class Launches:
         self.sizes = table_stride, len(call.seqused_k), min(call.slots, 2**31 - 1), pool, self.tokens
         self.q_strides, self.out_strides = q.stride()[:2], call.out.stride()[:2]
         self.views: tuple = tuple(kernel_args.byte_strides(cache) for cache in (k_cache, call.v_cache))
-        softcap = call.softcap and call.softcap * math.log2(math.e)
-        scale = call.scale / call.softcap if call.softcap else call.scale * math.log2(math.e)
-        self.options = Options(scale, softcap, geometry.window, *[None] * 6)
+        self.options = Options(*call.logit_factors, geometry.window, *[None] * 6)
         self.has_tensor_options = call.sinks is not None or call.alibi_slopes is not None or k_cache.dtype != q.dtype
         tensors = q, k_cache, call.v_cache, call.out, call.lse, call.first_slot is None
         key = kernel_args.specialization((tensors, self.q_strides, self.out_strides, self.views, self._options(call)))

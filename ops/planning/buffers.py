@@ -11,7 +11,7 @@ from prefixattn.kernels.attention.records import MAX_CONTEXT
 
 from ..checks.batch import Batch
 from .geometry import Geometry, Launch, Pass, Records, Schedule, record_sizes
-from .host import Work
+from .host import Work, plan_work
 
 RANK_EDGES = 5  # the ranges open with the Triton kernel's: wide and narrow items, in each of two passes
 
@@ -113,3 +113,10 @@ class PlanMemory:
             Pass(Launch(queues, RANK_EDGES + i // 2 * queues), Launch(grids[i], i), Launch(grids[i + 1], i + 1))
             for i in range(0, len(grids), 2)
         )
+
+
+def schedule_once(batch: Batch, geometry: Geometry, share: bool) -> Schedule:
+    """For a call on the CPU that has no plan."""
+    memory = PlanMemory(geometry, torch.device("cpu"), None)
+    memory.write_work(plan_work(batch, geometry, share=share))
+    return memory.schedule

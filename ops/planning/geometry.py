@@ -82,10 +82,14 @@ def make_geometry(
     device: torch.device,
 ) -> Geometry:
     (q_heads, kv_heads), workers = heads, backends.sm_count(device)
+    head_group = math.gcd(kv_heads, workers)
+    if device.type == "cpu" and not backends.capability(device):
+        # Each of torch's threads has a queue, and stands for an SM on every head.
+        head_group, workers = kv_heads, kv_heads * torch.get_num_threads()
     shape = KernelShape(
         kv_heads=kv_heads,
         group=q_heads // kv_heads,
-        head_group=math.gcd(kv_heads, workers),
+        head_group=head_group,
         dim=dim,
         width=max(16, power_of_two(dim)),
         tile=tile_size(dim, dtype.itemsize),

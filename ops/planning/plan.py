@@ -68,7 +68,8 @@ class Plan:
 
     def check_call(self, geometry: Geometry, device: torch.device, call: Sizes, shifted: bool) -> None:
         """`shifted` says that the call has a `first_slot`, and so keeps its keys where the plan cannot know."""
-        if geometry != self.geometry or device != self.device:
+        # The workers are left out, since torch's count of threads may have changed.
+        if (geometry.shape, geometry.window, device) != (self.geometry.shape, self.geometry.window, self.device):
             made, needed = _facts(self.geometry, self.device), _facts(geometry, device)
             name = next(name for name in made if made[name] != needed[name])
             raise ValueError(f"plan was made for {name}={made[name]}, and this call has {name}={needed[name]}")
@@ -103,13 +104,12 @@ class Plan:
                 raise
             pages, fault = 0, str(error)  # a call's first_slot may yet say that old keys were dropped
         longest = 0 if fault else int(batch.keys.max(initial=0, where=batch.fresh > 0))
-        needs, padded = Sizes(int(batch.starts[-1]), len(batch.keys), longest, pages), batch
+        needs = Sizes(int(batch.starts[-1]), len(batch.keys), longest, pages)
         self._check_room(needs, batch)
-        if self.maxima:  # padding rows are one more request with no keys, whose output is 0
-            starts = np.append(batch.starts, self.maxima.tokens)
-            padded = Batch(starts, np.diff(starts), np.append(batch.keys, 0), batch.table)
+        padded = batch.padded(self.maxima.tokens) if self.maxima else batch
         work, memory = plan_work(padded, self.geometry, share=fault is None), self._memory
         memory.write_work(work if memory.has_room(work) else plan_work(padded, self.geometry, share=False, split=False))
+        self.version = next(_numbers)  # no other batch of any plan has it
         self._batch, self._needs, self._fault = memory.write_batch(batch), needs, fault
         self.cu_seqlens_q: Tensor = memory.cu_seqlens_q
         self.seqused_k: Tensor = memory.seqused_k

@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+import torch
 
 from prefixattn.cli.main import main
 from prefixattn.ops.dispatch import torch_attention
@@ -14,6 +15,7 @@ def test_a_sound_machine_passes_on_every_back_end(capsys):
     assert main(["verify", "--trials", "1", "--model", "smollm2-135m"]) == 0
     printed = capsys.readouterr().out
     assert "9/3 heads of 64" in printed and "triton: 1 trials" in printed and "torch: 1 trials" in printed
+    assert torch.cuda.is_available() or "cpu: 1 trials" in printed
 
 
 def test_the_time_limit_ends_it(capsys):

@@ -64,3 +64,21 @@ def test_graphs_give_the_eager_bits_as_batches_and_weights_change(engines):
     for engine in engines:
         engine.load_weights(weights)
     assert_same_bits(ask(graphed, [5]), ask(eager, [5]))
+
+
+def test_the_cpu_replays_its_decodes_with_the_eager_bits(monkeypatch):
+    """The prompts share enough for a second pass, and the batch shrinks from three to one."""
+    prompts = [[*tokens(900), last] for last in range(3)]
+    replaying, eager = (make_engine(device="cpu", backend="cpu", cache_tokens=2048) for _ in range(2))
+    for seed in range(2):
+        with mock.patch.object(replaying.model, "run_layers", wraps=replaying.model.run_layers) as run_layers:
+            results = replaying.generate(prompts, [9, 5, 7], return_logits=True)
+        assert (
+            run_layers.call_count == (2 + 3, 2)[seed]
+        )  # two chunks of a prompt, and at first a recording of each size
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "MOST_CPU_GRAPH_ROWS", 0)
+            for result, expected in zip(results, eager.generate(prompts, [9, 5, 7], return_logits=True)):
+                assert_same_bits(result, expected)
+        for engine in replaying, eager:
+            engine.load_weights(make_engine(seed=1).model.weights)

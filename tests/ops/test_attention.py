@@ -48,7 +48,7 @@ def test_all_options_together_match_the_reference_and_keep_their_bits(family, de
     inputs = draw_trial(seed, device, 1_100, fp8=backends.has_fp8(device))
     for backend in backends.BACKENDS:
         results[backend] = run_trial(inputs, backend, seed)
-    assert results["torch"] and results["triton"]
+    assert results["torch"] and results["triton"] and (results["cpu"] or device.type == "cuda")
     if results["hopper"]:
         check_equal("kernels", results["hopper"], results["triton"])
 
@@ -256,11 +256,12 @@ def test_requests_packed_into_one_dense_page_keep_their_bits(device, backend):
     assert_same_bits(packed.attend(backend, first_slot=int32([0, 142], device)), inputs.attend(backend))
 
 
-def test_equal_pages_at_other_positions_are_not_shared(device):
+@pytest.mark.parametrize("backend", ["triton", "cpu"], indirect=True)
+def test_equal_pages_at_other_positions_are_not_shared(device, backend):
     inputs = make_inputs([RequestSpec([("doc", 1_100)], 1)] * 2, SMALL, device, first_slot=int32([0, 5], device))
     inputs = replace(inputs, keys=[1_101, 1_096])
     assert inputs.plan().shares
-    check_close(inputs, serve(inputs, "triton"))
+    check_close(inputs, serve(inputs, backend))
 
 
 @pytest.mark.parametrize("per_head", [False, True])

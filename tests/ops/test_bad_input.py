@@ -34,7 +34,7 @@ def inputs():
 
 @pytest.fixture(params=backends.BACKENDS)
 def host_backend(request):
-    if request.param != "torch" and backends.why_no_kernels(torch.device("cpu")):
+    if backends.why_not(request.param, torch.device("cpu")):
         pytest.skip("the kernels take host tensors only through kernels_on_cpu")
     return request.param
 
@@ -184,7 +184,7 @@ def test_auto_takes_the_fastest_back_end_that_is_known_to_work(capability, teste
     monkeypatch.setattr(backends, "capability", lambda device: capability)
     monkeypatch.setattr(launch, "TESTED", tested)
     assert ops.choose_backend("cuda", torch.bfloat16, 128, 16) == expected
-    assert ops.choose_backend("cpu", torch.bfloat16, 128, 16) == "torch"
+    assert ops.choose_backend("cpu", torch.bfloat16, 128, 16) == "cpu"
 
 
 def test_fp8_on_an_older_gpu_is_refused():

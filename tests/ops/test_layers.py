@@ -5,16 +5,18 @@ import pytest
 import torch
 
 from prefixattn.kernels.layers import matmul as matmul_kernel
-from prefixattn.ops import layers
+from prefixattn.ops import backends, layers
 from prefixattn.reference import layers as reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 OPS = ["matmul", "rms_norm", "rope", "gated_silu", "log_softmax"]
 
 
-@pytest.fixture(params=["triton", "torch"])
-def backend(request):
+@pytest.fixture(params=["triton", "cpu", "torch"])
+def backend(request, device):
     """One kernel serves "hopper" and "triton"."""
+    if reason := backends.why_not(request.param, device):
+        pytest.skip(reason)
     return request.param
 
 
@@ -94,11 +96,11 @@ def test_strided_and_unaligned_inputs_give_the_same_bits(op, backend, device):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_rows_past_2_to_the_31_elements_are_read(op, device):
+def test_rows_past_2_to_the_31_elements_are_read(op, backend, device):
     per_row, shared = inputs(op, 3, 64, torch.bfloat16, device)
     x = per_row["x"]
     far = x.new_empty(2**31 + x[0].numel()).as_strided(x.shape, (2**30, *x.stride()[1:])).copy_(x)
-    out = getattr(layers, op)(**per_row | {"x": far}, **shared, backend="triton")
+    out = getattr(layers, op)(**per_row | {"x": far}, **shared, backend=backend)
     assert_rounded_once(out, getattr(reference, op)(**per_row, **shared))
 
 

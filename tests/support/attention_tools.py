@@ -31,6 +31,18 @@ def sms(count):
     return patched(backends, "sm_count", lambda device: count)
 
 
+@contextlib.contextmanager
+def torch_threads(count):
+    """Run on `count` threads, and plan for them as a process with no interpreter does."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with patched(backends, "capability", lambda device: 0):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def unchecked():
     """Treat CPU tensors as a GPU's, whose values the host cannot see."""
     return mock.patch.object(attention._Prepared, "_read_batch", lambda *_: None)
