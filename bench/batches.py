@@ -59,6 +59,12 @@ class Inputs:
         return self.q, self.k_cache, self.v_cache, self.cu_seqlens_q, self.seqused_k, self.block_table
 
     @property
+    def pages(self) -> Tensor:
+        """The block table. A dense cache is one page per request."""
+        table = self.block_table
+        return int32(range(len(self.keys)), self.q.device)[:, None] if table is None else table
+
+    @property
     def plan_options(self) -> dict[str, Any]:
         (_, q_heads, dim), (_, page_size, kv_heads, _) = self.q.shape, self.k_cache.shape
         shape = {"num_q_heads": q_heads, "num_kv_heads": kv_heads, "head_dim": dim, "page_size": page_size}

@@ -11,7 +11,7 @@ import pytest
 from prefixattn.bench.harness.session import Session
 from prefixattn.cli.bench import Choice, add_arguments, choose_cases
 
-CHOICE, SESSION = pytest.StashKey[Choice](), pytest.StashKey[Session]()
+CHOICE = pytest.StashKey[Choice]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,15 +35,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def bench_session(pytestconfig: pytest.Config) -> Iterator[Session]:
     cases, _, settings = pytestconfig.stash[CHOICE]
     with closing(Session(cases, settings)) as session:
-        pytestconfig.stash[SESSION] = session
         yield session
     session.draw_charts()
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_terminal_summary(config: pytest.Config) -> None:
-    if session := config.stash.get(SESSION, None):
-        session.print_targets()
 
 
 def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trace("--steps", type=positive, default=8, metavar="N", help="how many to draw from it (default: 8)")
     trace("--seed", type=int, default=0, metavar="N", help="of the draw (default: 0)")
 
-    shape = parser.add_argument_group("a shape of your own", "It runs at full size, and alone unless a suite is named.")
+    shape = parser.add_argument_group("a shape of your own", "It runs alone unless a suite is named.")
     for name, (parse, default, text) in SHAPE.items():
         text += "" if default is None else f" (default: {default})"
         shape.add_argument(f"--{name.replace('_', '-')}", type=parse, metavar="N", help=text)
@@ -168,7 +168,6 @@ def run(args: argparse.Namespace) -> int:
                     progress.update()
                 with tqdm.external_write_mode():
                     tables.print_suite(results)
-    session.print_targets()
     print(f"\nSaved in {settings.folder}", flush=True)
     faults = [f"{row.name} in {each.id}" for each in session.results.values() for row in each.rows if row.is_our_fault]
     if faults:

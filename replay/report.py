@@ -5,11 +5,10 @@ from dataclasses import asdict
 from textwrap import fill
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Column
 
 from prefixattn.cache import PRICES
+from prefixattn.tables import plain_console, print_table
 
 from .simulate import CAUSES, Result, Setting
 from .trace import Trace
@@ -52,18 +51,14 @@ def cost_shares(result: Result) -> dict[str, float]:
 
 
 def print_tables(trace: Trace, results: Sequence[Result]) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
 
     def show(title: str, headers: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
         columns = [
             Column(fill(spaced(header), 13), justify="left" if header == "cache" else "right", overflow="fold")
             for header in ("#", *headers)
         ]
-        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for number, row in enumerate(rows, 1):
-            table.add_row(str(number), *row)
-        console.print(f"\n{title}", style="bold")
-        console.print(table)
+        print_table(console, title, columns, ([str(number), *row] for number, row in enumerate(rows, 1)))
 
     console.print(headline(trace, results), soft_wrap=True)
     hits = ([label(result.setting), f"{result.hit_rate:.1%}", f"{result.usage.cached_tokens:,}"] for result in results)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..batches import Format, Inputs, RequestSpec, int32, make_inputs
 from ..harness.measure import measure_problem
 from ..harness.records import Case, CaseResult, Row
-from ..harness.timer import Run, Timer
+from ..harness.timer import Outputs, Run, Timer
 from ..peers.implementations import IMPLEMENTATIONS, ON_CPU, ON_GPU, as_outputs
 from . import workloads
 
@@ -27,12 +27,6 @@ class Attention:
     format: Format = field(default_factory=Format)
     options: Mapping[str, Any] = field(default_factory=dict)
     layout: Literal["paged", "head_major", "halves", "dense", "left_padded"] = "paged"
-
-    def scaled_down(self) -> "Attention":
-        options = {
-            name: workloads.shorten(value) if name == "window" else value for name, value in self.options.items()
-        }
-        return replace(self, requests=workloads.scale_down(self.requests), options=options)
 
     def case(self, suite: str, name: str, on_gpu: bool) -> Case:
         (q_heads, kv_heads, dim, page, dtype, fp8), window = self.format, self.options.get("window")
@@ -56,7 +50,11 @@ class Attention:
             held = 2 * len(rows) * q_elements * dtype.itemsize
         else:  # SDPA gathers every request's keys, in two types, and a hit needs a mask
             masks = sum(r.keys * r.fresh for r in self.requests if window or r.keys > r.fresh)
-            held = 12 * key_elements * sum(r.keys + page for r in self.requests) + 64 * q_elements + 32 * masks
+            held = (
+                12 * key_elements * sum(r.keys + page for r in self.requests)
+                + 64 * q_elements
+                + (16 + 8 * q_heads // kv_heads) * masks
+            )
         result = CaseResult(suite, name, workloads.describe(self.requests), rows, facts)
         return Case(result, self.measure, 2 * pool + max(reference, held))
 
@@ -107,8 +105,13 @@ class _Problem:
     def prepare(self, name: str) -> Run:
         return IMPLEMENTATIONS[name].prepare(self.inputs)
 
+    def pack(self, name: str, outputs: Outputs) -> Outputs:
+        return IMPLEMENTATIONS[name].pack(self.inputs, outputs)
+
     def keeps_bits(self, name: str, out: Tensor) -> bool:
         """The request with most fresh tokens: in the batch, alone as a short hit, and alone as a miss."""
         implementation, in_batch = IMPLEMENTATIONS[IMPLEMENTATIONS[name].alone or name], out[self._rows]
-        others = (implementation.prepare(inputs)()[0] for inputs in (self._hit, self._miss))
+        others = (
+            implementation.pack(inputs, implementation.prepare(inputs)())[0] for inputs in (self._hit, self._miss)
+        )
         return all(torch.equal(other[-len(in_batch) :], in_batch[-len(other) :]) for other in others)

@@ -1,4 +1,4 @@
-"""What the host spends: on planning, on launching, and on finding a prefix. Always at full size."""
+"""What the host spends: on planning, on launching, and on finding a prefix. Always at a GPU's sizes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

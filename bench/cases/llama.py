@@ -1,30 +1,33 @@
 """Cases on a Llama's shape with random weights: its matmuls, and its time to first token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from prefixattn.counts import cdiv
-from prefixattn.model import Engine, LlamaConfig
+from prefixattn.model import LLAMA_3_8B, Engine, LlamaConfig
 from prefixattn.ops import layers
 from prefixattn.reference import layers as reference
 
 from ..harness.measure import measure_problem
 from ..harness.records import Case, CaseResult, Row
-from ..harness.timer import Run, Timer
+from ..harness.timer import Outputs, Run, Timer
 
-SMALL_LLAMA = LlamaConfig(
-    vocab_size=4096,
-    hidden_size=256,
-    intermediate_size=896,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=1,
+SMOLLM2_135M = LlamaConfig(
+    vocab_size=49152,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
     head_dim=64,
-    max_position_embeddings=4096,
+    max_position_embeddings=8192,
+    tie_word_embeddings=True,
 )
+LLAMA_3_2_1B = replace(LLAMA_3_8B, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, head_dim=64)
 HIT_RATES = (0, 0.5, 0.75, 0.9)  # beside the case's own
 
 
@@ -35,11 +38,19 @@ def weight_shapes(config: LlamaConfig) -> dict[str, tuple[int, int]]:
     return {"qkv": (q + 2 * kv, hidden), "out": (hidden, q), "gate_up": (2 * inner, hidden), "down": (hidden, inner)}
 
 
+def matmul_cases(prefix: str, config: LlamaConfig, heights: Sequence[int], on_gpu: bool) -> list[Case]:
+    """A layer's weights at each of the heights, and the head at two."""
+    layer = [(name, rows, *shape) for name, shape in weight_shapes(config).items() for rows in heights]
+    head = [("head", rows, config.vocab_size, config.hidden_size) for rows in (1, 256 if on_gpu else 8)]
+    return [matmul_case(prefix + name, rows, columns, inner, on_gpu) for name, rows, columns, inner in layer + head]
+
+
 def matmul_case(name: str, rows: int, columns: int, inner: int, on_gpu: bool) -> Case:
     facts = {"flops": 2 * rows * columns * inner, "bytes": 2 * (rows * inner + columns * inner + rows * columns)}
-    results = [Row("matmul"), Row("cublas" if on_gpu else "cpu_blas", "dense")]
+    peers = ["cublas"] if on_gpu else ["torch_bfloat16", "torch_float32"]
+    results = [Row("matmul"), *(Row(peer, "dense") for peer in peers)]
     result = CaseResult("matmul", f"{name}_{rows}", f"{rows} x {inner} x {columns}", results, facts)
-    return Case(result, partial(_matmul, rows, columns, inner), 6 * facts["bytes"])
+    return Case(result, partial(_matmul, rows, columns, inner), 8 * facts["bytes"])
 
 
 def _matmul(rows: int, columns: int, inner: int, result: CaseResult, timer: Timer) -> None:
@@ -54,14 +65,20 @@ class _Matmul:
         self.samples: list[tuple[slice, tuple[Tensor, ...]]] = [(rows, (reference.matmul(x[rows], weight),))]
 
     def prepare(self, name: str) -> Run:
-        return lambda: (self._multiply(name, self.x),)
+        return self._prepare(name, self.x)
+
+    def pack(self, name: str, outputs: Outputs) -> Outputs:
+        return outputs
 
     def keeps_bits(self, name: str, out: Tensor) -> bool:
         """The last row, alone and among twice as many."""
-        return all(self._multiply(name, x)[-1].equal(out[-1]) for x in (self.x[-1:].clone(), self.x.repeat(2, 1)))
+        others = (self._prepare(name, x)()[0] for x in (self.x[-1:].clone(), self.x.repeat(2, 1)))
+        return all(other[-1].equal(out[-1]) for other in others)
 
-    def _multiply(self, name: str, x: Tensor) -> Tensor:
-        return layers.matmul(x, self.weight) if name == "matmul" else torch.nn.functional.linear(x, self.weight)
+    def _prepare(self, name: str, x: Tensor) -> Run:
+        multiply = layers.matmul if name == "matmul" else torch.nn.functional.linear
+        x, weight = (x.float(), self.weight.float()) if name == "torch_float32" else (x, self.weight)
+        return lambda: (multiply(x, weight),)
 
 
 def first_token_case(name: str, config: LlamaConfig, cached: int, fresh: int) -> Case:

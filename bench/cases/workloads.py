@@ -1,6 +1,5 @@
-"""The 13 batches that the targets are set on, and what a batch costs at the least."""
+"""The main batches, 13 for a GPU and ten for a CPU, and what a batch costs at the least."""
 
-import math
 import random
 from collections.abc import Sequence
 
@@ -22,17 +21,18 @@ WORKLOADS: dict[str, list[RequestSpec]] = {
     "decode": [own(8_000, 1)] * 32,
     "decode_long": [own(119_000, 1)],
 }
-
-
-def shorten(tokens: int) -> int:
-    """For a CPU. The square root keeps long and short apart, where a divisor would turn all suffixes into one token."""
-    return min(tokens, round(3 * math.sqrt(tokens)))
-
-
-def scale_down(requests: Sequence[RequestSpec]) -> list[RequestSpec]:
-    return [
-        RequestSpec([(name, shorten(length)) for name, length in runs], shorten(fresh)) for runs, fresh in requests[:4]
-    ]
+CPU_WORKLOADS: dict[str, list[RequestSpec]] = {
+    "agent_step": [own(8_000, 128)],
+    "agent_short": [own(16_000, 16)],
+    "small_hit": [own(2_048, 32)],
+    "shared_doc": [RequestSpec([("doc", 2_400)], 64)] * 4,
+    "shared_short": [RequestSpec([("doc", 4_000)], 4)] * 16,
+    "shared_decode": [RequestSpec([("doc", 4_000), ("own", 50)], 1)] * 32,
+    "miss_2k": [own(0, 2_048)],
+    "miss_short": [own(0, 128)] * 8,
+    "decode": [own(2_000, 1)] * 8,
+    "decode_long": [own(32_000, 1)],
+}
 
 
 def describe(requests: Sequence[RequestSpec]) -> str:

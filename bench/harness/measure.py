@@ -18,6 +18,9 @@ class Problem(Protocol):
 
     def prepare(self, name: str) -> Run: ...
 
+    def pack(self, name: str, outputs: Outputs) -> Outputs:
+        """A run's outputs, laid out like the samples."""
+
     def keeps_bits(self, name: str, out: Tensor) -> bool:
         """Whether rows of `out` come out the same from calls of other sizes."""
 
@@ -33,6 +36,7 @@ def measure_problem(result: CaseResult, timer: Timer, problem: Problem) -> None:
     for row in result.pending():
         with timer.attempt(row):
             runs[row.name], outputs, row.workspace_bytes = timer.first_run(partial(problem.prepare, row.name))
+            outputs = problem.pack(row.name, outputs)
             _check_values(row, outputs, problem)
         if row.status == "pending":
             _check_bits(row, outputs[0], problem, timer)
@@ -40,7 +44,7 @@ def measure_problem(result: CaseResult, timer: Timer, problem: Problem) -> None:
             # Not an attempt: a failed capture spoils the stream and the generators, so it has to end the process.
             replays[row.name], outputs, once = timer.capture(runs[row.name])
             seconds += once
-            _check_values(row, outputs, problem)
+            _check_values(row, problem.pack(row.name, outputs), problem)
 
     if timed := result.pending():
         times = timer.time_rounds({row.name: replays[row.name] for row in timed}, timer.count_rounds(seconds))
@@ -69,6 +73,6 @@ def _check_bits(row: Row, out: Tensor, problem: Problem, timer: Timer) -> None:
     """A peer that cannot make the other calls is still timed."""
     with timer.attempt(row if row.kind == "ours" else replace(row)):
         row.hit_equals_miss = problem.keeps_bits(row.name, out)
-    by_chance = out.device.type == "cpu" and out.dtype == torch.float32  # float64 noise can survive that rounding
+    by_chance = row.name == "torch" and out.dtype == torch.float32  # float64 noise can survive that rounding
     if row.kind == "ours" and row.hit_equals_miss is False and not by_chance:
         row.drop("wrong", "its hit differs from its miss")

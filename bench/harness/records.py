@@ -9,11 +9,13 @@ from typing import Any, Literal, NamedTuple
 # In the order that they run, so that a run which is cut short has the figures that matter most.
 SUITES = {
     "shape": "The shape from the command line",
-    "workloads": "The 13 workloads",
+    "workloads": "The workloads",
+    "engines": "SmolLM2-135M in our engine and in others",
     "host": "Work on the host",
     "matmul": "Our matmul on a Llama's weights",
     "first_token": "Time to first token against hit rate",
     "hits": "Mid-size hits",
+    "tiny": "Tiny calls",
     "pages": "The workloads on pages of 128",
     "steps": "Steps of a coding agent",
     "heads": "Other models' heads",
@@ -34,6 +36,7 @@ class Row:
     note: str = ""
     micros: float | None = None
     spread: float | None = None  # the interquartile range, as a share of the median
+    speed_up: float | None = None  # of ours: the best peer's time over it
     tflops: float | None = None
     gbps: float | None = None
     floor_share: float | None = None
@@ -78,9 +81,16 @@ class CaseResult:
     def row(self, name: str) -> Row | None:
         return next((row for row in self.rows if row.name == name), None)
 
-    def default_row(self, suffix: str = "") -> Row | None:
+    def compare(self) -> None:
+        """Fill in the speed-ups."""
+        if peers := [row.micros for row in self.rows if row.kind != "ours" and row.micros]:
+            for row in self.rows:
+                if row.kind == "ours" and row.micros:
+                    row.speed_up = min(peers) / row.micros
+
+    def default_row(self) -> Row | None:
         """That of the back end which "auto" takes."""
-        rows = (self.row(backend + suffix) for backend in ("hopper", "triton", "torch"))
+        rows = (self.row(backend) for backend in ("hopper", "triton", "cpu", "torch"))
         return next((row for row in rows if row and row.status != "unsupported"), None)
 
 

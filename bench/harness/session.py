@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..report import tables
-from ..targets import summarize
 from .machine import describe_machine, memory_bytes
 from .records import Case, CaseResult, Row
 from .timer import GpuTimer, Timer
@@ -38,7 +37,7 @@ def why_too_large(case: Case, on_gpu: bool) -> str | None:
 
 
 class Session:
-    """`cases` is all that exist: a target is partial until each of its cases has run."""
+    """`cases` is all that exist, in the order that the charts take them."""
 
     def __init__(self, cases: Sequence[Case], settings: Settings) -> None:
         self._cases, self._settings = {case.result.id: case for case in cases}, settings
@@ -60,14 +59,12 @@ class Session:
             if reason := why_too_large(case, self._settings.on_gpu):
                 case.result.drop_pending("skipped", reason)
             self.results[case.result.id] = self._worker.measure(case)
+            self.results[case.result.id].compare()
             self._save()
         return self.results[case.result.id]
 
     def close(self) -> None:
         self._worker.close()
-
-    def print_targets(self) -> None:
-        tables.print_targets(summarize(self._all_results()))
 
     def draw_charts(self) -> None:
         from ..report.charts import draw_first_token, draw_speed  # only this step needs matplotlib
@@ -89,7 +86,6 @@ class Session:
         document = {
             **self._header(),
             "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "targets": [target._asdict() for target in summarize(self._all_results())],
             "cases": [asdict(result, dict_factory=without_samples) for result in self.results.values()],
         }
         draft = self._settings.folder / f"{RESULTS}.part"  # a run that is killed leaves a whole file

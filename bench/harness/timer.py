@@ -40,7 +40,7 @@ class Timer:
     """Times by the host's clock. `announce` is told who is about to run, and so who is to blame for a crash."""
 
     device = torch.device("cpu")
-    case_seconds = 0.25  # a slow case gets fewer rounds
+    case_seconds = 1.5  # a slow case gets fewer rounds
     miss_tokens = 256  # of the prefix, computed along with the fresh ones: the last chunk of a miss
 
     def __init__(self, rounds: int, announce: Announce) -> None:

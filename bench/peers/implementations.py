@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from prefixattn.ops import backends
+from prefixattn.ops import backends, paged_attention
+from prefixattn.ops.attention import forget_own_plans
 
 from ..batches import Inputs
 from ..harness.records import AbsentError, Kind, UnableError, explain
 from ..harness.timer import Outputs, Run
-from . import attention as peers
+from . import paged, sdpa
 
 OTHER_DIMS = "head dims other than 64, 128 and 256"
 
@@ -25,8 +26,20 @@ def as_outputs(result: Any) -> Outputs:
 def ours(inputs: Inputs, backend: str, planned: bool = True) -> Run:
     # With no plan, a server still knows its longest request.
     hints = {"max_seqlen_q": max(inputs.fresh), "max_seqlen_k": max(inputs.keys)}
-    extra = {"out": torch.empty_like(inputs.q), **({"plan": inputs.plan()} if planned else hints)}
-    return lambda: as_outputs(inputs.attend(backend, **extra))
+    extra: dict[str, Any] = {"out": torch.empty_like(inputs.q), **({"plan": inputs.plan()} if planned else hints)}
+    args, options = inputs.args, {**inputs.options, **extra, "backend": backend}
+    return lambda: as_outputs(paged_attention(*args, **options))
+
+
+def ours_planning_each_call(inputs: Inputs) -> Run:
+    """As in a step's first layer. In the others, a call with no plan on the CPU takes the plan that this one made."""
+    run = ours(inputs, "cpu", planned=False)
+
+    def plan_and_run() -> Outputs:
+        forget_own_plans()
+        return run()
+
+    return plan_and_run
 
 
 @functools.cache
@@ -36,6 +49,12 @@ def _why_absent(module: str) -> str | None:
     except Exception as error:  # a broken install can raise anything
         return explain(error)
     return None
+
+
+def require(*modules: str) -> None:
+    for module in modules:
+        if reason := _why_absent(module):
+            raise AbsentError(reason)
 
 
 def _features(inputs: Inputs) -> set[str]:
@@ -52,10 +71,10 @@ class Implementation(NamedTuple):
     takes: Set[str] | None = None  # options and formats; None for all
     hopper_only: bool = False
     alone: str | None = None  # for a cascade, who serves a request that shares nothing
+    pack: Callable[[Inputs, Outputs], Outputs] = lambda inputs, outputs: outputs  # untimed, into the layout of ours
 
     def prepare(self, inputs: Inputs) -> Run:
-        if reason := _why_absent(self.module):
-            raise AbsentError(reason)
+        require(self.module)
         if self.hopper_only and backends.capability(inputs.q.device) != 90:
             raise UnableError("needs an sm_90 GPU")
         features = _features(inputs)
@@ -70,7 +89,7 @@ _BASICS = {"causal", "softmax_scale", "window"}
 _FA3 = _BASICS | {"softcap", "sinks", "return_lse", OTHER_DIMS}  # its FP8 would round the queries too
 _FLASHINFER = _BASICS | {"softcap", "return_lse"}
 _VLLM_TRITON = _BASICS | {"softcap", "sinks", "alibi_slopes", "FP8", OTHER_DIMS}  # its float32 is TF32
-_SDPA = _BASICS | {"alibi_slopes", "float32", OTHER_DIMS}
+_SDPA = _BASICS | {"alibi_slopes", "float32", "FP8", OTHER_DIMS}
 _flash = partial(Implementation, "paged", module="vllm.vllm_flash_attn", hopper_only=True)
 _flashinfer = partial(Implementation, "paged", module="flashinfer", hopper_only=True)
 
@@ -79,22 +98,25 @@ ON_GPU = {
     "hopper_no_plan": Implementation("ours", partial(ours, backend="hopper", planned=False)),
     "triton": Implementation("ours", partial(ours, backend="triton")),
     "triton_no_plan": Implementation("ours", partial(ours, backend="triton", planned=False)),
-    "fa3": _flash(peers.fa3, takes=_FA3),
-    "fa3_1split": _flash(partial(peers.fa3, splits=1), takes=_FA3),
-    "fa3_cascade": _flash(peers.fa3_cascade, takes={OTHER_DIMS}, alone="fa3"),
-    "flashinfer_fa3": _flashinfer(partial(peers.flashinfer_paged, backend="fa3"), takes=_FLASHINFER),
+    "fa3": _flash(paged.fa3, takes=_FA3),
+    "fa3_1split": _flash(partial(paged.fa3, splits=1), takes=_FA3),
+    "fa3_cascade": _flash(paged.fa3_cascade, takes={OTHER_DIMS}, alone="fa3"),
+    "flashinfer_fa3": _flashinfer(partial(paged.flashinfer_paged, backend="fa3"), takes=_FLASHINFER),
     "flashinfer_fa2": _flashinfer(
-        partial(peers.flashinfer_paged, backend="fa2"), takes=_FLASHINFER | {"FP8"}, hopper_only=False
+        partial(paged.flashinfer_paged, backend="fa2"), takes=_FLASHINFER | {"FP8"}, hopper_only=False
     ),
-    "flashinfer_cascade": _flashinfer(peers.flashinfer_cascade, takes=set(), alone="flashinfer_fa3"),
+    "flashinfer_cascade": _flashinfer(paged.flashinfer_cascade, takes=set(), alone="flashinfer_fa3"),
     "vllm_triton": Implementation(
-        "paged", peers.vllm_triton, "vllm.v1.attention.ops.triton_unified_attention", _VLLM_TRITON
+        "paged", paged.vllm_triton, "vllm.v1.attention.ops.triton_unified_attention", _VLLM_TRITON
     ),
-    "cudnn_dense": Implementation("dense", peers.cudnn_dense, takes=set()),
+    "cudnn_dense": Implementation("dense", sdpa.cudnn_dense, takes=set(), pack=sdpa.pack_outputs),
 }
+_sdpa = partial(Implementation, "dense", takes=_SDPA, pack=sdpa.pack_outputs)
 ON_CPU = {
+    "cpu": Implementation("ours", partial(ours, backend="cpu")),
+    "cpu_no_plan": Implementation("ours", ours_planning_each_call),
     "torch": Implementation("ours", partial(ours, backend="torch", planned=False)),
-    "sdpa": Implementation("dense", peers.sdpa, takes=_SDPA),
-    "sdpa_float64": Implementation("dense", partial(peers.sdpa, dtype=torch.float64), takes=_SDPA),
+    "sdpa": _sdpa(sdpa.sdpa),
+    "sdpa_float32": _sdpa(partial(sdpa.sdpa, dtype=torch.float32)),
 }
 IMPLEMENTATIONS = ON_GPU | ON_CPU

@@ -2,16 +2,17 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Column
+
+from prefixattn.tables import plain_console, print_table
 
 from ..harness.records import SUITES, CaseResult
 from ..peers.implementations import ON_GPU
-from ..targets import Target
 
 
 def rounded(value: float) -> str:
@@ -22,6 +23,7 @@ def rounded(value: float) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "micros": ("µs", "{:,.1f}".format),
     "spread": ("spread", "{:.0%}".format),
+    "speed_up": ("vs peer", "{:.2f}x".format),
     "tflops": ("TFLOP/s", rounded),
     "gbps": ("GB/s", rounded),
     "floor_share": ("floor", "{:.0%}".format),
@@ -32,18 +34,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False, width=max(shutil.get_terminal_size().columns, 120))
-
-
-def _print_table(title: str, left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    columns = [*(Column(name, overflow="fold") for name in left), *(Column(name, justify="right") for name in right)]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        table.add_row(*row)
-    console = _console()
-    console.print(f"\n{title}", style="bold")
-    if table.rows:
-        console.print(table)
+    return plain_console(max(shutil.get_terminal_size().columns, 120))
 
 
 def hardware_name(machine: Mapping[str, Any]) -> str:
@@ -56,7 +47,7 @@ def print_machine(machine: Mapping[str, Any]) -> None:
     _console().print(f"{hardware_name(machine)}; commit {machine['commit'] or 'unknown'}\n{versions}")
     if not machine["hardware"]["gpu"]:
         peers = ", ".join(name for name, implementation in ON_GPU.items() if implementation.kind != "ours")
-        _console().print(f"No GPU: the suites' attention is scaled down and their Llama is small.\nAbsent: {peers}")
+        _console().print(f"No GPU: the cases have a CPU's sizes.\nAbsent: {peers}")
 
 
 def print_suite(results: Sequence[CaseResult]) -> None:
@@ -72,8 +63,27 @@ def print_suite(results: Sequence[CaseResult]) -> None:
         for result in results
         if (rows := timed[result.name])
     ]
-    _print_table(SUITES[results[0].suite], ["case", "implementation"], [COLUMNS[name][0] for name in fields], lines)
+    columns = [Column(name, overflow="fold") for name in ("case", "implementation")]
+    columns += [Column(COLUMNS[name][0], justify="right") for name in fields]
+    print_table(_console(), SUITES[results[0].suite], columns, lines)
+    _print_speed_ups(results)
+    _print_untimed(results)
 
+
+def _print_speed_ups(results: Sequence[CaseResult]) -> None:
+    speed_ups: dict[str, dict[str, float]] = defaultdict(dict)
+    for result in results:
+        for row in result.rows:
+            if row.speed_up:
+                speed_ups[row.name][result.name] = row.speed_up
+    for name, by_case in speed_ups.items():
+        if len(by_case) > 1:
+            worst = min(by_case, key=by_case.__getitem__)
+            mean = f"{geometric_mean(by_case.values()):.2f}x the best peer, as a geometric mean of {len(by_case)} cases"
+            _console().print(f"{name}: {mean}; the least is {by_case[worst]:.2f}x, in {worst}")
+
+
+def _print_untimed(results: Sequence[CaseResult]) -> None:
     untimed = defaultdict(list)
     for result in results:
         for row in result.rows:
@@ -87,17 +97,3 @@ def print_suite(results: Sequence[CaseResult]) -> None:
 
 def _cell(field: str, value: object) -> str:
     return "-" if value is None else COLUMNS[field][1](value)
-
-
-def print_targets(targets: Sequence[Target]) -> None:
-    lines = [
-        [target.name, target.goal, "-", target.verdict, "", ""]
-        if target.value is None
-        else [
-            *(target.name, target.goal, f"{rounded(target.value)} {target.unit}", target.verdict),
-            *(str(target.worst_case), f"{target.cases_measured} of {target.cases}"),
-        ]
-        for target in targets
-    ]
-    title = "Targets, set for an H100. A ratio is our speed over the other's, and a mean is geometric"
-    _print_table(title, ["target", "goal", "measured", "verdict", "worst case"], ["cases"], lines)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -15,28 +16,29 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tiny_llama import chat_checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from prefixattn import reference
 from prefixattn.bench.batches import Format, RequestSpec, make_table, own
-from prefixattn.bench.cases import host, llama
+from prefixattn.bench.cases import engines, host, llama
 from prefixattn.bench.cases.attention import Attention
 from prefixattn.bench.cases.steps import TYPICAL_STEPS, draw_steps
-from prefixattn.bench.cases.suites import OPTIONS, all_cases
+from prefixattn.bench.cases.suites import all_cases, option_cases
 from prefixattn.bench.cases.workloads import WORKLOADS, count_keys, count_scores
 from prefixattn.bench.harness import session, worker
 from prefixattn.bench.harness.records import Case, CaseResult, Row
 from prefixattn.bench.harness.timer import GpuTimer, Peaks, Timer
-from prefixattn.bench.peers import attention as peers
-from prefixattn.bench.peers import implementations
+from prefixattn.bench.peers import engines as engine_peers
+from prefixattn.bench.peers import implementations, paged, sdpa
 from prefixattn.bench.report import tables
-from prefixattn.bench.targets import summarize
 from prefixattn.cli.main import main
 from prefixattn.model import LlamaConfig
 
 SMALL = Format(4, 2, 64)
 MIXED = [own(40, 5), own(21, 1)]
+OPTIONS = option_cases(MIXED, MIXED, 9)
 SHARED = [RequestSpec([("doc", 35), ("own", 3)], 2)] * 3
 OURS = [name for name, implementation in implementations.ON_GPU.items() if implementation.kind == "ours"]
 TINY_SHAPE = ["--cpu", "--cached", "20", "--fresh", "3", "--q-heads", "2", "--kv-heads", "1", "--rounds", "3"]
@@ -196,15 +198,14 @@ def installed_peers(monkeypatch):
     }
     for name, contents in modules.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(**contents))
-    monkeypatch.setattr(peers, "FLASHINFER_WORKSPACE_BYTES", 16)
-    monkeypatch.setattr(peers, "SDPBackend", SimpleNamespace(CUDNN_ATTENTION=peers.SDPBackend.MATH))
+    monkeypatch.setattr(paged, "FLASHINFER_WORKSPACE_BYTES", 16)
+    monkeypatch.setattr(sdpa, "SDPBackend", SimpleNamespace(CUDNN_ATTENTION=sdpa.SDPBackend.MATH))
     monkeypatch.setattr(implementations, "_why_absent", implementations._why_absent.__wrapped__)
 
 
 def small(attention):
-    """An option's case with few tokens and heads."""
-    options = {name: 9 if name == "window" else value for name, value in attention.options.items()}
-    return Attention(MIXED, attention.format._replace(q_heads=4, kv_heads=2), options, attention.layout)
+    """An option's case with few heads."""
+    return replace(attention, format=attention.format._replace(q_heads=4, kv_heads=2))
 
 
 FA3, FLASHINFER, VLLM = {"fa3", "fa3_1split"}, {"flashinfer_fa3", "flashinfer_fa2"}, {"vllm_triton"}
@@ -232,17 +233,21 @@ def test_a_peer_gets_each_option_or_says_why_it_is_not_timed(name, gpu, installe
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option_runs_on_the_cpu(name):
     rows = measure(small(OPTIONS[name]).case("options", name, False))
-    alone = name in ("fp8_decode", "softcap", "sinks", "lse", "left_padded")
-    assert timed(rows) == ({"torch"} if alone else set(implementations.ON_CPU))
-    assert rows["torch"].hit_equals_miss and rows["torch"].floor_share is None
+    alone = name in ("softcap", "sinks", "lse", "left_padded")
+    assert timed(rows) == ({"cpu", "cpu_no_plan", "torch"} if alone else set(implementations.ON_CPU))
+    assert rows["cpu"].hit_equals_miss and rows["torch"].hit_equals_miss and rows["torch"].floor_share is None
 
 
 @pytest.mark.parametrize("name", ["window", "softcap", "sinks", "alibi", "non_causal", "scale"])
 def test_a_peer_that_ignores_an_option_is_wrong(name, monkeypatch):
     def careless(inputs):
-        return peers.sdpa(type(inputs)(*inputs.args[:3], inputs.block_table, inputs.fresh, inputs.keys))
+        return sdpa.sdpa(type(inputs)(*inputs.args[:3], inputs.block_table, inputs.fresh, inputs.keys))
 
-    monkeypatch.setitem(implementations.IMPLEMENTATIONS, "sdpa", implementations.Implementation("dense", careless))
+    monkeypatch.setitem(
+        implementations.IMPLEMENTATIONS,
+        "sdpa",
+        implementations.Implementation("dense", careless, pack=sdpa.pack_outputs),
+    )
     row = measure(small(OPTIONS[name]).case("options", name, False))["sdpa"]
     assert (row.status, row.micros, row.is_our_fault) == ("wrong", None, False)
 
@@ -319,6 +324,7 @@ def test_an_error_that_sticks_to_the_device_is_not_swallowed(gpu, monkeypatch):
 
 TROUBLE = """
 import os, time
+from dataclasses import replace
 
 class Timer:
     def __init__(self, announce):
@@ -385,42 +391,42 @@ def test_flops_and_bytes_count_what_is_visible(window):
     assert count_keys(requests, window) == len(torch.cat(seen).unique())
 
 
-def _imagined_run():
-    """Ours takes 100, a peer 200, the dense peer 150, and the one exact peer 300."""
-    results = {case.result.id: case.result for case in all_cases(True, TYPICAL_STEPS)}
-    for result in results.values():
-        for row in result.rows:
-            micros = 100 if row.kind == "ours" else {"cudnn_dense": 150, "fa3_1split": 300}.get(row.name, 200)
+def test_our_speed_is_given_against_the_best_peer_that_was_timed(capsys):
+    results = [
+        CaseResult(
+            "workloads", name, "", [Row("cpu"), Row("a", "paged"), Row("b", "dense"), Row("c", "dense", "wrong")]
+        )
+        for name in ("first", "second")
+    ]
+    for result, times in zip(results, [(100, 900, 800), (100, 50, 70)]):
+        for row, micros in zip(result.rows, times):
             row.record([micros] * 3)
-            row.hit_equals_miss, row.workspace_bytes = micros in (100, 300), 10**6
-    results["first_token/llama_3_8b"].rows[0].record([5000] * 3)
-    results["options/fp8_decode"].row("hopper").drop("unsupported", "")
-    results["options/fp8_decode"].row("triton").record([50] * 3)
-    return results
+        result.compare()
+    assert [[row.speed_up for row in result.rows] for result in results] == [[8, *[None] * 3], [0.5, *[None] * 3]]
+    tables.print_suite(results)
+    assert (
+        "cpu: 2.00x the best peer, as a geometric mean of 2 cases; the least is 0.50x, in second"
+        in capsys.readouterr().out
+    )
 
 
-def test_targets_are_ratios_within_a_run():
-    targets = summarize(list(_imagined_run().values()))
-    values = [2, 1.5, 3, 2, 2, 2, 0.1, 0.1, 100, 1, 0.1, 50, 2, 0.1, 2, None]
-    assert [target.value for target in targets] == pytest.approx(values)
-    assert [index for index, target in enumerate(targets) if target.verdict == "missed"] == [5, 8, 11]
-    assert targets[-1].verdict == "not measured"
+@pytest.mark.parametrize(("cached", "samples"), [(0, 0), (30, 0), (40, 3)])
+def test_engines_are_timed_only_if_their_logits_are_right(cached, samples, monkeypatch):
+    def ignores_the_prompt(model):
+        server = engine_peers.Ours(model)
+        return SimpleNamespace(prefill=lambda *_: server.prefill([5], 0)._replace(tokens=[6]), decode=_fail)
 
-
-def test_a_target_is_partial_without_one_of_its_cases_or_peers(capsys):
-    results = _imagined_run()
-    results["workloads/decode"].rows[0] = Row("hopper", status="wrong")
-    results["workloads/miss_8k"].row("fa3").record([90] * 3)
-    results["steps/median"].rows[4] = Row("fa3", "paged", "absent")
-    each, _, _, others, *_ = targets = summarize(list(results.values()))
-    assert each[2:] == (0.9, "x", "workloads/miss_8k", 12, 13, "missed (partial)")
-    assert others.verdict == "met (partial)"
-    tables.print_targets(targets)
-    assert "12 of 13" in capsys.readouterr().out
+    monkeypatch.setattr(engines, "PROMPT_TOKENS", 40)
+    monkeypatch.setitem(engines.ENGINES, "careless", engine_peers.EngineImplementation("dense", ignores_the_prompt))
+    result = engines.engine_cases()[0].result
+    result.facts["model"] = chat_checkpoint()
+    rows = measure(Case(result, partial(engines._measure, cached, samples)))
+    assert rows.pop("careless").status == ("failed" if samples else "wrong")
+    assert all(row.micros or (name.startswith("llama_cpp") and row.status == "absent") for name, row in rows.items())
 
 
 def test_the_suites_fit_an_h100_and_a_laptop():
-    for on_gpu, memory in (True, 70e9), (False, 2e9):
+    for on_gpu, memory in (True, 70e9), (False, 8e9):
         cases = all_cases(on_gpu, TYPICAL_STEPS)
         assert len({case.result.id for case in cases}) == len(cases)
         assert max(case.memory_bytes for case in cases) < memory
@@ -503,16 +509,16 @@ def bench(tmp_path, monkeypatch):
 
 
 def test_a_run_saves_as_it_goes_and_resumes(bench, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(llama, "SMALL_LLAMA", LlamaConfig(50, 8, 8, 1, 1, 1, 8))
+    monkeypatch.setattr(llama, "SMOLLM2_135M", LlamaConfig(50, 8, 8, 1, 1, 1, 8, 4096))
     monkeypatch.setattr(llama, "HIT_RATES", [0.9])
-    status, first, _ = bench("--only", "small_llama", "--commit", "abc")
+    status, first, _ = bench("--only", "smollm2_135m", "--commit", "abc")
     assert (status, first["commit"], first["versions"]["torch"]) == (0, "abc", torch.__version__)
     assert {path.name for path in tmp_path.iterdir()} == {"results.json", "speed.png", "first_token.png"}
     out = capsys.readouterr().out
-    assert all(text in out for text in ("[red]A $5^_$ CPU", "Absent: fa3", "sdpa_float64", "not measured"))
+    assert all(text in out for text in ("[red]A $5^_$ CPU", "Absent: fa3", "sdpa_float32", "vs peer"))
 
     monkeypatch.setitem(sys.modules, "prefixattn.bench.report.charts", None)
-    status, second, measured = bench("--only", "small_llama", "lookup", "--commit", "abc", "--resume")
+    status, second, measured = bench("--only", "smollm2_135m", "lookup", "--commit", "abc", "--resume")
     assert (status, measured) == (2, ["shape/given", "host/lookup"])
     assert first["cases"][1] in second["cases"] and len(second["cases"]) == 3
 
@@ -526,7 +532,7 @@ def test_a_wrong_result_of_ours_is_a_non_zero_exit(bench, monkeypatch, capsys):
     )
     status, document, _ = bench()
     assert status == 1 and "torch in shape/given" in capsys.readouterr().err
-    assert ["micros" in row for row in document["cases"][0]["rows"]] == [False, True, True]
+    assert ["micros" in row for row in document["cases"][0]["rows"]] == [True, True, False, True, True]
 
 
 def test_help_imports_no_torch():
@@ -542,6 +548,6 @@ def test_pytest_benchmark_gets_the_times_of_the_rounds(tmp_path, monkeypatch):
     text = (tmp_path / "out" / session.RESULTS).read_text()
     ours = [row["micros"] for row in json.loads(text)["cases"][0]["rows"] if row["status"] == "ok"]
     theirs = json.loads((tmp_path / "theirs.json").read_text())
-    assert len(ours) == 2 and [1e6 * each["stats"]["median"] for each in theirs["benchmarks"]] == pytest.approx(ours)
+    assert len(ours) == 4 and [1e6 * each["stats"]["median"] for each in theirs["benchmarks"]] == pytest.approx(ours)
     assert "node" not in theirs["machine_info"]
     assert f'"{socket.gethostname()}"' not in text and not re.search(r'[" ]/\w', text)

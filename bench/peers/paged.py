@@ -1,17 +1,13 @@
-"""Each peer as `peer(inputs) -> run`: planned ahead, and called through its fastest public path.
+"""Each paged peer as `peer(inputs) -> run`: planned ahead, and called through its fastest public path.
 
 The calls are those of vLLM 0.36 and FlashInfer 0.7.8.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from itertools import accumulate, groupby
-from typing import Any
+from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from prefixattn.counts import cdiv
 
@@ -22,12 +18,6 @@ from ..harness.timer import Run
 FLASHINFER_WORKSPACE_BYTES = 2 << 30
 
 
-def _table(inputs: Inputs) -> Tensor:
-    """A dense cache is one page per request."""
-    table = inputs.block_table
-    return int32(range(len(inputs.keys)), inputs.q.device)[:, None] if table is None else table
-
-
 def _window(inputs: Inputs) -> tuple[int, int]:
     """Keys to the left and to the right of a token's own."""
     window = inputs.options.get("window")
@@ -35,7 +25,7 @@ def _window(inputs: Inputs) -> tuple[int, int]:
 
 
 def _common_pages(inputs: Inputs) -> int:
-    table, cached = _table(inputs), min(keys - fresh for keys, fresh in zip(inputs.keys, inputs.fresh))
+    table, cached = inputs.pages, min(keys - fresh for keys, fresh in zip(inputs.keys, inputs.fresh))
     pages = min(int((table == table[0]).all(0).int().cumprod(0).sum()), cached // inputs.k_cache.shape[1])
     if len(table) == 1 or not pages:
         raise UnableError("needs a prefix that the batch shares")
@@ -44,7 +34,7 @@ def _common_pages(inputs: Inputs) -> int:
 
 def _split(inputs: Inputs) -> tuple[Inputs, Inputs]:
     """A cascade's two calls: all tokens over the common prefix, and each request over the rest."""
-    pages, table, tensors = _common_pages(inputs), _table(inputs), (inputs.q, inputs.k_cache, inputs.v_cache)
+    pages, table, tensors = _common_pages(inputs), inputs.pages, (inputs.q, inputs.k_cache, inputs.v_cache)
     common = pages * inputs.k_cache.shape[1]
     head = Inputs(*tensors, table[:1], [len(inputs.q)], [common], {"causal": False})
     return head, Inputs(*tensors, table[:, pages:], inputs.fresh, [keys - common for keys in inputs.keys])
@@ -105,7 +95,7 @@ def _flashinfer(inputs: Inputs, backend: str) -> Callable[[], tuple[Tensor, Tens
 
     q, k, v, option = inputs.q, inputs.k_cache, inputs.v_cache, inputs.options.get
     page, device = k.shape[1], q.device
-    pages = [row[: cdiv(keys, page)] for row, keys in zip(_table(inputs), inputs.keys)]
+    pages = [row[: cdiv(keys, page)] for row, keys in zip(inputs.pages, inputs.keys)]
     workspace = torch.empty(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
     try:
@@ -146,7 +136,7 @@ def flashinfer_cascade(inputs: Inputs) -> Run:
 def vllm_triton(inputs: Inputs) -> Run:
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
-    (q, k, v, starts, used, _), table, option = inputs.args, _table(inputs), inputs.options.get
+    (q, k, v, starts, used, _), table, option = inputs.args, inputs.pages, inputs.options.get
     (_, heads, dim), out = q.shape, torch.empty_like(q)
     width = 1 << (dim - 1).bit_length()
     scratch = [torch.empty(128, heads, 16, *tail, device=q.device) for tail in ([width], [], [])]
@@ -156,41 +146,3 @@ def vllm_triton(inputs: Inputs) -> Run:
         *(None, None, None, 128 // k.shape[2], 16, *scratch),  # no scales; splits a small decode in 16
     )
     return lambda: (out, unified_attention(*arguments, alibi_slopes=option("alibi_slopes"), sinks=option("sinks")))[:1]
-
-
-def _sdpa_arguments(inputs: Inputs, requests: Sequence[int], dtype: torch.dtype) -> dict[str, Any]:
-    """For neighbouring requests of equal lengths, with their keys gathered."""
-    first, end, option = requests[0], requests[-1] + 1, inputs.options.get
-    fresh, keys, device = inputs.fresh[first], inputs.keys[first], inputs.q.device
-    q = inputs.q[inputs.starts[first] : inputs.starts[end]].unflatten(0, (-1, fresh))
-    k, v = (cache[_table(inputs)[first:end].long()].flatten(1, 2)[:, :keys] for cache in inputs.args[1:3])
-    arguments = {name: part.to(dtype).transpose(1, 2) for name, part in (("query", q), ("key", k), ("value", v))}
-    if device.type == "cpu":  # faster there; cuDNN takes the strides as they are
-        arguments = {name: part.contiguous() for name, part in arguments.items()}
-    arguments |= {"scale": option("softmax_scale"), "enable_gqa": True}
-    causal, slopes = option("causal", True) and fresh > 1, option("alibi_slopes")
-    if not option("window") and slopes is None and (fresh == keys or not causal):
-        return {**arguments, "is_causal": causal}
-    distance = torch.arange(keys - fresh, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    bias = torch.zeros(1, 1, 1, device=device) if slopes is None else -slopes[:, None, None] * distance
-    hidden = (distance < 0) | (distance >= option("window", keys))
-    return {**arguments, "attn_mask": torch.where(hidden, -math.inf, bias).to(dtype)[None]}
-
-
-def sdpa(inputs: Inputs, dtype: torch.dtype | None = None) -> Run:
-    """PyTorch's. Gathering the keys, widening them and making the mask are not timed."""
-    groups = groupby(range(len(inputs.keys)), lambda request: (inputs.fresh[request], inputs.keys[request]))
-    calls = [_sdpa_arguments(inputs, list(requests), dtype or inputs.q.dtype) for _, requests in groups]
-
-    def run() -> tuple[Tensor]:
-        outs = [scaled_dot_product_attention(**call).transpose(1, 2).flatten(0, 1) for call in calls]
-        return (torch.cat(outs) if len(outs) > 1 else outs[0],)
-
-    return run
-
-
-def cudnn_dense(inputs: Inputs) -> Run:
-    """The bar for a miss on contiguous keys."""
-    if inputs.fresh != inputs.keys or len(set(inputs.fresh)) > 1:
-        raise UnableError("takes only misses of one length")
-    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(sdpa(inputs))
