@@ -40,7 +40,7 @@ def _write_with_torch(k: _Side, v: _Side, slot_mapping: Tensor) -> None:
 
 
 def _cpu_writer(k: _Side, v: _Side, slot_mapping: Tensor) -> _Writer:
-    from prefixattn.kernels.cpu.recording import submit
+    from prefixattn.kernels.cpu.runtime.recording import submit
     from prefixattn.kernels.cpu.write import Writer
 
     k_writer, v_writer = Writer(*k, slot_mapping), Writer(*v, slot_mapping)

@@ -11,15 +11,27 @@ import numpy as np
 from ..attention import records
 from ..attention.records import ITEM_ROWS, NARROW_ROWS, Entry, Item, Merge
 from .attention_args import Settings, Tensors, Work
-from .columns import FEW_ROWS, SPARE_BYTES, multiply_columns, pack_columns
-from .dtypes import size_of
-from .functions import LOG2_E, tanh
-from .kernel import Kernel
-from .memory import Record, load_float, load_floats, load_int32, record_at, store
-from .packing import operand_bytes, pack_row, pack_rows
-from .product import Matrix, Span, multiply
+from .primitives.columns import FEW_ROWS, SPARE_BYTES, multiply_columns, pack_columns
+from .primitives.dtypes import size_of
+from .primitives.functions import LOG2_E, tanh
+from .primitives.memory import Record, load_float, load_floats, load_int32, record_at, store
+from .primitives.packing import operand_bytes, pack_row, pack_rows
+from .primitives.product import Matrix, Span, multiply
+from .primitives.vectors import (
+    LANES,
+    VECTOR_BYTES,
+    Vector,
+    absolute,
+    cdiv,
+    fma,
+    inline,
+    jit,
+    lane_numbers,
+    splat,
+    where,
+)
+from .runtime.kernel import Kernel
 from .softmax import State, clear, copy_state, finish, fold, softmax_step
-from .vectors import LANES, VECTOR_BYTES, Vector, absolute, fma, inline, jit, lane_numbers, splat, where
 
 _ITEM, _ENTRY, _MERGE = (np.dtype([(name, np.int32) for name in record._fields]) for record in (Item, Entry, Merge))
 _ITEM_BYTES, _ENTRY_BYTES, _MERGE_BYTES = _ITEM.itemsize, _ENTRY.itemsize, _MERGE.itemsize
@@ -90,7 +102,7 @@ def _start_rows(args: Record, item: Record, tokens: int, kv_head: int, first_row
         for member in range(args.group):
             row, q_head = first_row + index * args.group + member, kv_head * args.group + member
             query = args.q + entry.token * args.q_token_stride + q_head * args.q_head_stride
-            pack_row(scratch + _QUERIES + row * _row_stride(args.dim, paired), query, args.dim, args.dtype, paired)
+            pack_row(_queries(args, scratch, row).address, query, args.dim, args.dtype, paired)
             store(scratch + _POSITIONS + 4 * row, entry.position)
             clear(_running(args, scratch, row), args.dim)
             if item.resumes:
@@ -183,7 +195,7 @@ def _mask(scores: int, keys: int, oldest: int, newest: int) -> None:
 def _weigh_rows(args: Record, scores: Matrix, rows: range, first: int, seen: int, kv_head: int, scratch: int) -> None:
     """Turn the rows' scores for `seen` keys from position `first` on into weights."""
     k_scale = load_float(args.k_scales + kv_head * args.k_scales_stride) if args.k_scales else args.k_scale
-    scale, keys = splat(args.scale) * k_scale, (seen + 31) & -32
+    scale, keys = splat(args.scale) * k_scale, cdiv(seen, 32) * 32
     has_options = args.softcap != 0 or args.slopes != 0
     dim, dtype, paired, causal, window = args.dim, args.dtype, args.paired != 0, args.causal, args.window
     at = scores.address
@@ -197,27 +209,31 @@ def _weigh_rows(args: Record, scores: Matrix, rows: range, first: int, seen: int
 
 
 @inline
+def _queries(args: Record, scratch: int, row: int) -> Matrix:
+    stride = _row_stride(args.dim, args.paired != 0)
+    return Matrix(scratch + _QUERIES + row * stride, stride)
+
+
+@inline
+def _panel(start: int, inner: int, paired: bool) -> Matrix:
+    return Matrix(start, operand_bytes(inner, paired) * LANES + VECTOR_BYTES)
+
+
+@inline
 def _attend_tile(args: Record, rows: range, first: int, seen: int, kv_head: int, scratch: int) -> None:
     """One head's rows over the `seen` keys and values that are listed in scratch."""
-    dim, paired, strips = args.dim, args.paired != 0, (seen + LANES - 1) >> 4
-    k_panel = Matrix(scratch + _K_PANEL, operand_bytes(dim, paired) * LANES + VECTOR_BYTES)
-    v_panel = Matrix(scratch + _V_PANEL, operand_bytes(args.tile, paired) * LANES + VECTOR_BYTES)
+    dim, dtype, paired, spare = args.dim, args.cache_dtype, args.paired != 0, scratch + _SPARE
+    k_panel, v_panel = _panel(scratch + _K_PANEL, dim, paired), _panel(scratch + _V_PANEL, args.tile, paired)
     scores = Matrix(scratch + _SCORES, _row_stride(args.tile, False))
-    k_list, v_list, dtype, spare = (
-        scratch + _LIST,
-        scratch + _LIST + 8 * LANES * strips,
-        args.cache_dtype,
-        scratch + _SPARE,
-    )
-    q_stride, is_narrow = _row_stride(dim, paired), len(rows) <= FEW_ROWS
-    if is_narrow:
-        queries = Matrix(scratch + _QUERIES + rows.start * q_stride, q_stride)
-        multiply_columns(
-            scores, queries, len(rows), False, k_list, k_list + 8 * AHEAD, strips, dim, dtype, paired, spare
-        )
+    strips, k_list = cdiv(seen, LANES), scratch + _LIST
+    v_list, k_ahead = k_list + 8 * LANES * strips, k_list + 8 * AHEAD
+    needs_panel = len(rows) > FEW_ROWS
+    if needs_panel:
+        pack_columns(k_panel, k_list, k_ahead, strips, dim, dtype, paired, spare)
     else:
-        pack_columns(k_panel, k_list, k_list + 8 * AHEAD, strips, dim, dtype, paired, spare)
-    pack_rows(v_panel, v_list, v_list + 8 * AHEAD, (seen + 1) >> 1, dim, dtype, paired)
+        queries = _queries(args, scratch, rows.start)
+        multiply_columns(scores, queries, len(rows), False, k_list, k_ahead, strips, dim, dtype, paired, spare)
+    pack_rows(v_panel, v_list, v_list + 8 * AHEAD, cdiv(seen, 2), dim, dtype, paired)
 
     on_diagonal = args.causal and load_int32(scratch + _POSITIONS + 4 * rows.start) + 1 < first + seen
     step = DIAGONAL_ROWS if on_diagonal else ITEM_ROWS
@@ -226,13 +242,14 @@ def _attend_tile(args: Record, rows: range, first: int, seen: int, kv_head: int,
         # On the diagonal the rows are one request's, in order, so the last sees the most.
         last_position = load_int32(scratch + _POSITIONS + 4 * (low + count - 1))
         keys = min(seen, last_position + 1 - first) if on_diagonal else seen
-        if keys > 0:
-            queries = Matrix(scratch + _QUERIES + low * q_stride, q_stride)
-            values = Matrix(_running(args, scratch, low).values, _row_stride(dim, False))
-            if not is_narrow:
-                multiply(scores, queries, count, False, k_panel, (keys + LANES - 1) >> 4, dim >> 1, paired, Span(0, 0))
-            _weigh_rows(args, scores, range(low, low + count), first, keys, kv_head, scratch)
-            multiply(values, scores, count, True, v_panel, (dim + LANES - 1) >> 4, (keys + 1) >> 1, paired, Span(0, 0))
+        if keys <= 0:
+            continue
+        if needs_panel:
+            queries = _queries(args, scratch, low)
+            multiply(scores, queries, count, False, k_panel, cdiv(keys, LANES), dim // 2, paired, Span(0, 0))
+        _weigh_rows(args, scores, range(low, low + count), first, keys, kv_head, scratch)
+        values = Matrix(_running(args, scratch, low).values, _row_stride(dim, False))
+        multiply(values, scores, count, True, v_panel, cdiv(dim, LANES), cdiv(keys, 2), paired, Span(0, 0))
 
 
 @inline
@@ -253,7 +270,7 @@ def _attend_item(args: Record, item: Record, first_head: int, heads: int, scratc
     for tile in range(item.start, item.end):
         first = tile * args.tile
         seen = min(end - first, args.tile)
-        padded = (seen + LANES - 1) & -LANES
+        padded = cdiv(seen, LANES) * LANES
         for head in range(heads if seen > 0 else 0):
             _list_slots(listed, args, item, _k_cache(args, first_head + head), first, padded, end, zeros)
             _list_slots(listed + 8 * padded, args, item, _v_cache(args, first_head + head), first, padded, end, zeros)

@@ -10,17 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prefixattn.counts import cdiv
-
-from .columns import FEW_ROWS, SPARE_BYTES, multiply_columns, pack_columns
-from .dtypes import BFLOAT16, DTYPES, FLOAT32, read, size_of, write
-from .kernel import ALL_THREADS, Kernel
-from .memory import Record, load_floats, store
-from .packing import operand_bytes, pack_row
-from .product import Matrix, Span, multiply
-from .recording import submit, workspace
-from .target import HAS_PAIRS
-from .vectors import LANES, VECTOR_BYTES, inline
+from .primitives.columns import FEW_ROWS, SPARE_BYTES, multiply_columns, pack_columns
+from .primitives.dtypes import BFLOAT16, DTYPES, FLOAT32, read, size_of, write
+from .primitives.memory import Record, load_floats, store
+from .primitives.packing import operand_bytes, pack_row
+from .primitives.product import Matrix, Span, multiply
+from .primitives.target import HAS_PAIRS
+from .primitives.vectors import LANES, VECTOR_BYTES, cdiv, inline
+from .runtime.kernel import ALL_THREADS, Kernel
+from .runtime.recording import submit, workspace
 
 MOST_DEPTH = 256
 PANEL_STRIPS = 4
@@ -86,7 +84,7 @@ def _multiply_panel(args: Record, first_row: int, rows: int, column: int, strips
         else:
             pack_columns(panel, listed, listed, strips, length, dtype, paired, scratch + _SPARE)
             wanted = Span(following, following + count * length * size)
-            multiply(sums, x, rows, start > 0, panel, strips, (length + 1) >> 1, paired, wanted)
+            multiply(sums, x, rows, start > 0, panel, strips, cdiv(length, 2), paired, wanted)
 
 
 @inline
@@ -116,8 +114,8 @@ def _matmul(args: Record, task: int, scratch: int) -> None:
     row_part, column_part = divmod(task, args.column_parts)
     first_row = args.rows * row_part // args.row_parts
     rows = args.rows * (row_part + 1) // args.row_parts - first_row
-    all_strips, step = (args.columns + LANES - 1) >> 4, _panel_strips(args.rows)
-    panels = (all_strips + step - 1) // step
+    all_strips, step = cdiv(args.columns, LANES), _panel_strips(args.rows)
+    panels = cdiv(all_strips, step)
     for panel in range(panels * column_part // args.column_parts, panels * (column_part + 1) // args.column_parts):
         strip = panel * step
         strips = min(all_strips - strip, step)
@@ -141,7 +139,7 @@ class PackInput(NamedTuple):
 
 @inline
 def _count_row_tasks(args: Record) -> int:
-    return (args.rows + 15) >> 4
+    return cdiv(args.rows, 16)
 
 
 @inline

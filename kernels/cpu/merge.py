@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .dtypes import DTYPES, read, size_of, write
-from .functions import LOG2_E, exp2, log
-from .kernel import ALL_THREADS, Kernel, byte_strides
-from .memory import Record, load_float, store
-from .recording import submit
+from .primitives.dtypes import DTYPES, read, size_of, write
+from .primitives.functions import LOG2_E, exp2, log
+from .primitives.memory import Record, load_float, store
+from .primitives.vectors import LANES, first_lane, fma, inline, maximum, splat, where
 from .rowwise import TASK_ELEMENTS
-from .vectors import LANES, first_lane, fma, inline, maximum, splat, where
+from .runtime.kernel import ALL_THREADS, Kernel, byte_strides
+from .runtime.recording import submit
 
 
 class MergeResults(NamedTuple):

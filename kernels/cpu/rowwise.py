@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dtypes import DTYPES, FLOAT32, read, size_of, write
-from .functions import LOG2_E, exp2, log
-from .kernel import ALL_THREADS, Kernel
-from .memory import Record, load_float, stack_space, store
-from .recording import submit
-from .vectors import (
+from .primitives.dtypes import DTYPES, FLOAT32, read, size_of, write
+from .primitives.functions import LOG2_E, exp2, log
+from .primitives.memory import Record, load_float, stack_space, store
+from .primitives.vectors import (
     LANES,
     Vector,
     absolute,
+    cdiv,
     fma,
     inline,
     jit,
@@ -28,6 +27,8 @@ from .vectors import (
     sum_of_lanes,
     where,
 )
+from .runtime.kernel import ALL_THREADS, Kernel
+from .runtime.recording import submit
 
 TASK_ELEMENTS = 1 << 14  # a few microseconds, which is what it takes to bring in another thread
 BLOCK = 64 * LANES  # a long sum is taken block by block, or its last terms would be lost
@@ -53,7 +54,7 @@ class Rowwise(NamedTuple):
 
 @inline
 def _count_tasks(args: Record) -> int:
-    return (args.rows + args.rows_per_task - 1) // args.rows_per_task
+    return cdiv(args.rows, args.rows_per_task)
 
 
 @inline

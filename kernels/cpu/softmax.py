@@ -10,11 +10,11 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from .dtypes import BFLOAT16, FLOAT32, read, round_to_bfloat16, write
-from .functions import LN_2, exp2, log
-from .memory import load_float, load_floats, store
-from .target import HAS_PAIRS
-from .vectors import (
+from .primitives.dtypes import BFLOAT16, FLOAT32, read, round_to_bfloat16, write
+from .primitives.functions import LN_2, exp2, log
+from .primitives.memory import load_float, load_floats, store
+from .primitives.target import HAS_PAIRS
+from .primitives.vectors import (
     FLOATS,
     LANES,
     VECTOR_BYTES,

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .dtypes import DTYPES, FP8, read, size_of, write
-from .kernel import ALL_THREADS, Kernel, address_of, byte_strides
-from .memory import Record, copy_bytes, load_float, load_int32, load_int64
+from .primitives.dtypes import DTYPES, FP8, read, size_of, write
+from .primitives.memory import Record, copy_bytes, load_float, load_int32, load_int64
+from .primitives.vectors import LANES, inline
 from .rowwise import TASK_ELEMENTS
-from .vectors import LANES, inline
+from .runtime.kernel import ALL_THREADS, Kernel, address_of, byte_strides
 
 
 class Write(NamedTuple):

@@ -129,7 +129,7 @@ class Runner:
         return Graph(inputs, plan, capture(forward, self.kv.device))
 
     def _record_on_cpu(self, inputs: Tensor, plan: Plan) -> Callable[[], Tensor]:
-        from prefixattn.kernels.cpu.recording import Recording
+        from prefixattn.kernels.cpu.runtime.recording import Recording
 
         (token_ids, positions, slots), model, recording = inputs, self.model, Recording()
         embedded = model.embed(token_ids, positions)

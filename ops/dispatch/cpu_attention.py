@@ -6,10 +6,10 @@ import torch
 
 from prefixattn.kernels.cpu import attention
 from prefixattn.kernels.cpu.attention_args import Settings, Tensors, Work
-from prefixattn.kernels.cpu.dtypes import DTYPES
-from prefixattn.kernels.cpu.kernel import ALL_THREADS, byte_strides
-from prefixattn.kernels.cpu.recording import submit, workspace
-from prefixattn.kernels.cpu.target import HAS_PAIRS
+from prefixattn.kernels.cpu.primitives.dtypes import DTYPES
+from prefixattn.kernels.cpu.primitives.target import HAS_PAIRS
+from prefixattn.kernels.cpu.runtime.kernel import ALL_THREADS, byte_strides
+from prefixattn.kernels.cpu.runtime.recording import submit, workspace
 
 from ..planning.geometry import Geometry, Schedule
 from .call import Call

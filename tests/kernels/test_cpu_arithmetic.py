@@ -16,7 +16,7 @@ from prefixattn import ops, reference
 from prefixattn.bench.batches import Format, RequestSpec, make_inputs, own
 from prefixattn.cli.trials import BATCHES_PER_FORMAT, check_close, draw_trial, run_trial
 from prefixattn.counts import cdiv
-from prefixattn.kernels.cpu import dtypes, functions
+from prefixattn.kernels.cpu.primitives import dtypes, functions
 from prefixattn.model import angles
 from prefixattn.model.engine.sampling import Sampling
 from prefixattn.ops import layers

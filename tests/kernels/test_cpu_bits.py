@@ -10,7 +10,7 @@ import pytest
 import torch
 from attention_tools import torch_threads
 
-from prefixattn.kernels.cpu import target
+from prefixattn.kernels.cpu.primitives import target
 from prefixattn.ops import layers
 
 # A change of the arithmetic changes these. Print the new ones with tests/support/cpu_digests.py.

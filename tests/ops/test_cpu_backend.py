@@ -13,7 +13,7 @@ from attention_tools import assert_same_bits, torch_threads
 
 import prefixattn
 from prefixattn.bench.batches import Format, RequestSpec, make_inputs, own
-from prefixattn.kernels.cpu.recording import Recording
+from prefixattn.kernels.cpu.runtime.recording import Recording
 from prefixattn.ops import layers
 
 SMALL = Format(4, 2, 64)
@@ -59,7 +59,8 @@ except ValueError as error:
 def install(tmp_path):
     """A copy of the package, beside which nothing can be written. Files stand in the way, since root ignores modes."""
     shutil.copytree(Path(prefixattn.__file__).parent, tmp_path / "prefixattn", ignore=shutil.ignore_patterns("__py*"))
-    (tmp_path / "prefixattn/kernels/cpu/__pycache__").touch()
+    for package in tmp_path.rglob("__init__.py"):
+        package.with_name("__pycache__").touch()
     return tmp_path
 
 
@@ -73,7 +74,7 @@ def test_a_read_only_install_compiles_once_and_again_when_an_imported_file_chang
         return done.stdout.strip(), done.stderr.count(NOTICE)
 
     assert [run(), run()] == [("0.731", 1), ("0.731", 0)]
-    functions = install / "prefixattn/kernels/cpu/functions.py"
+    functions = install / "prefixattn/kernels/cpu/primitives/functions.py"
     functions.write_text(functions.read_text().replace("LOG2_E = 1.4426950408889634", "LOG2_E = 1.0"))
     assert run() == ("0.667", 1)
 

@@ -19,10 +19,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .compiling import compile_for_c
-from .memory import layout_of, record_at, stack_space, store
-from .target import IS_ARM, IS_X86
-from .vectors import VECTOR_BYTES
+from ..primitives.compiling import compile_for_c
+from ..primitives.memory import layout_of, record_at, stack_space, store
+from ..primitives.target import IS_ARM, IS_X86
+from ..primitives.vectors import VECTOR_BYTES
 
 SCRATCH_BYTES = 1 << 20  # for each thread
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)

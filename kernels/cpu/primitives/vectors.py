@@ -12,11 +12,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
+from prefixattn import counts
+
 LANES = 16
 VECTOR_BYTES = 64
 
 jit = register_jitable(error_model="numpy")
 inline = register_jitable(error_model="numpy", forceinline=True)
+cdiv = inline(counts.cdiv)
 
 Vector = Any  # in annotations: a value of one of the types below
 

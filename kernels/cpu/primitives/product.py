@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from .compiling import compiled_apart
 from .memory import emit_prefetch, emit_switch, pointer
 from .target import ACCUMULATORS, HAS_PAIRS
-from .vectors import FLOATS, VECTOR_BYTES, broadcast, call_llvm
+from .vectors import FLOATS, VECTOR_BYTES, broadcast, call_llvm, cdiv
 
 MOST_ROWS = 6  # of a block
 WIDTHS = (4, 2, 1)  # of a block, in strips of 16 columns
@@ -138,7 +138,7 @@ def multiply(
         while row < count:
             remaining = count - row
             # Low blocks have too few chains to hide the latency, so the last two are made even.
-            height = (remaining + 1) >> 1 if MOST_ROWS < remaining < 2 * MOST_ROWS else min(remaining, MOST_ROWS)
+            height = cdiv(remaining, 2) if MOST_ROWS < remaining < 2 * MOST_ROWS else min(remaining, MOST_ROWS)
             to, source = out.address + row * out.stride + strip * VECTOR_BYTES, left.address + row * left.stride
             fetched = wanted if wanted < ahead.end else columns
             _block(

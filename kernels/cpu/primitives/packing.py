@@ -15,6 +15,7 @@ from .vectors import (
     VECTOR_BYTES,
     WORDS,
     Vector,
+    cdiv,
     cut_to_halves,
     inline,
     shuffle,
@@ -25,7 +26,7 @@ from .vectors import (
 @inline
 def operand_bytes(length: int, paired: bool) -> int:
     """Of `length` elements, padded to whole vectors of pairs."""
-    return ((length + 31) >> 5) * (VECTOR_BYTES if paired else 2 * VECTOR_BYTES)
+    return cdiv(length, 32) * (VECTOR_BYTES if paired else 2 * VECTOR_BYTES)
 
 
 @inline
@@ -40,7 +41,7 @@ def pack_row(to: int, row: int, length: int, dtype: int, paired: bool) -> None:
     as_they_are = length & -32 if paired and dtype == BFLOAT16 else 0
     for at in range(0, 2 * as_they_are, VECTOR_BYTES):
         store(to + at, load_words(row + at))
-    for start in range(as_they_are, (length + 31) & -32, LANES):
+    for start in range(as_they_are, cdiv(length, 32) * 32, LANES):
         x = read(row, start, length, dtype)
         if paired:
             store(to + 2 * start, upper_halves(x))

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from numba import types
 from torch import Tensor
 
-from .compiling import compile_for_c, load_shared_functions
-from .memory import layout_of, record_at, take_next
+from ..primitives.compiling import compile_for_c, load_shared_functions
+from ..primitives.memory import layout_of, record_at, take_next
 from .threads import Header
 
 ALL_THREADS = 1 << 20

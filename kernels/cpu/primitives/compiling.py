@@ -14,6 +14,9 @@ from numba import types
 from numba.core import cgutils, event
 from numba.extending import intrinsic, register_jitable
 
+from prefixattn import counts
+
+from ...attention import records
 from . import target
 
 Function = TypeVar("Function", bound=Callable)
@@ -25,8 +28,9 @@ llvmlite.binding.initialize_native_asmparser()
 @functools.cache
 def _fingerprint() -> str:
     """Of all that the code depends on. Numba's own check would miss a change in a file that a function imports."""
-    folder = Path(__file__).parent
-    sources = [path.read_bytes() for path in (*sorted(folder.glob("*.py")), folder.parent / "attention/records.py")]
+    folder = Path(__file__).parents[1]
+    borrowed = [Path(module.__file__) for module in (counts, records) if module.__file__]
+    sources = [path.read_bytes() for path in (*sorted(folder.rglob("*.py")), *borrowed)]
     machine = repr((numba.__version__, target.TRIPLE, target.NAME, target.FEATURES)).encode()
     return hashlib.sha256(b"".join([*sources, machine])).hexdigest()[:16]
 
@@ -96,7 +100,11 @@ def compiled_apart(function: Function) -> Function:
 
         return types.void(arguments), lower
 
-    return register_jitable(forceinline=True)(lambda *arguments: call(arguments))
+    def caller(*arguments: Any) -> None:
+        call(arguments)
+
+    caller.__qualname__ = f"call_{name}"
+    return register_jitable(forceinline=True)(caller)
 
 
 def load_shared_functions() -> None:

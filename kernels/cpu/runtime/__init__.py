@@ -1,0 +1,1 @@
+"""How a CPU kernel is defined, launched on threads and recorded."""
