@@ -11,9 +11,8 @@ def cdiv(count: Any, size: Any) -> Any:
 
 def check_count(name: str, value: object, least: int = 0, *, most: int | None = None, of: str = "items") -> None:
     """Refuse what is no integer from `least` to `most`. `of` says what a count with such a limit counts."""
-    is_enough = isinstance(value, int | Integral) and int(value) >= least
+    if isinstance(value, (int, Integral)) and least <= int(value) and (most is None or int(value) <= most):
+        return
     if most is None:
-        if not is_enough:
-            raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    elif not is_enough or value > most:  # type: ignore[operator]
-        raise ValueError(f"{name}: {value} {of} lie outside the limit of {least} to {most}")
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    raise ValueError(f"{name}: {value} {of} lie outside the limit of {least} to {most}")

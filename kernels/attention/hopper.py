@@ -61,6 +61,28 @@ class Ring(NamedTuple):
     empty: Any
 
 
+class Warpgroup(NamedTuple):
+    """What a consumer works with."""
+
+    buffers: Any
+    opts: Any
+    queue: Any
+    k: Any
+    v: Any
+    q_smem: Any  # for its queries, and then for its outputs
+    q_pairs: Any  # the same memory as int32
+    total: Any  # for its folded segments
+    keys: Any  # 0, 1, 2, ... across a tile
+
+
+class ItemRows(NamedTuple):
+    """A warpgroup's rows of one item."""
+
+    tokens: Any
+    positions: Any
+    q: Any
+
+
 @gluon.jit
 def _item(queue: Queue, index: gl.tensor) -> Item:
     return load_item(queue.items, index, index < queue.last, queue.member)
@@ -258,16 +280,202 @@ def _store_total(total: "Any", acc: gl.tensor, DIM: gl.constexpr) -> None:
 
 
 @gluon.jit
+def _wait_full(ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Wait for the ring's tile of that number, and return its stage."""
+    stage = count % STAGES
+    mbarrier.wait(ring.ready.index(stage), (count // STAGES) & 1)
+    return stage
+
+
+@gluon.jit
+def _release(ring: Ring, stage: gl.tensor) -> None:
+    mbarrier.arrive(ring.empty.index(stage))
+
+
+@gluon.jit
 def _pass_tiles(k: Ring, v: Ring, count: gl.tensor, tiles: gl.tensor) -> gl.tensor:
     """A warpgroup with no rows only hands the buffers back."""
     for _ in range(tiles):
         stage, phase = count % STAGES, (count // STAGES) & 1
         mbarrier.wait(k.ready.index(stage), phase)
-        mbarrier.arrive(k.empty.index(stage))
+        _release(k, stage)
         mbarrier.wait(v.ready.index(stage), phase)
-        mbarrier.arrive(v.empty.index(stage))
+        _release(v, stage)
         count += 1
     return count
+
+
+@gluon.jit
+def _start_scores(group: Warpgroup, stage: gl.tensor, TILE: gl.constexpr) -> Any:
+    no_scores = gl.zeros([64, TILE], gl.float32, _mma_layout(TILE))
+    keys = group.k.tiles.index(stage).permute((1, 0))
+    return warpgroup_mma(group.q_smem, keys, no_scores, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _empty_state(DIM: gl.constexpr) -> State:
+    rows: gl.constexpr = gl.SliceLayout(1, _mma_layout(DIM))
+    return State(
+        max=gl.full([64], NO_MAX, gl.float32, rows),
+        sum=gl.zeros([64], gl.float32, rows),
+        acc=gl.zeros([64, DIM], gl.float32, _mma_layout(DIM)),
+    )
+
+
+@gluon.jit
+def _close_segment(
+    group: Warpgroup,
+    item: Item,
+    index: gl.tensor,
+    segment: gl.tensor,
+    total: gl.tuple,
+    done: State,
+    WG: gl.constexpr,
+    SHAPE: gl.constexpr,
+) -> gl.tuple:
+    """Store a finished segment's state, or fold it into the total. Takes and returns the total's max and sum."""
+    total_max, total_sum = total
+    if item.folds == 0:
+        rows = _rows(index, _mma_layout(SHAPE.dim), WG)
+        store_state(_stored(group.buffers, group.queue, item, rows, segment, SHAPE), done)
+    else:
+        if segment > item.segment:
+            done = fold(State(total_max, total_sum, _load_total(group.total, SHAPE.dim)), done)
+        total_max, total_sum = done.max, done.sum
+        _store_total(group.total, done.acc, SHAPE.dim)
+    return total_max, total_sum
+
+
+@gluon.jit
+def _store_item(
+    group: Warpgroup,
+    item: Item,
+    index: gl.tensor,
+    tokens: gl.tensor,
+    segment: gl.tensor,
+    state: State,
+    WG: gl.constexpr,
+    SHAPE: gl.constexpr,
+) -> None:
+    """Write the output if the item covers all of its rows' keys, and otherwise its last partial state."""
+    buffers, queue = group.buffers, group.queue
+    rows = _rows(index, _mma_layout(SHAPE.dim), WG)
+    if item.whole != 0:
+        heads = query_heads(item, rows, SHAPE)
+        out, lse = finish(state, group.opts, heads, SHAPE.group)
+        group.q_smem.store(out.to(group.q_smem.dtype))
+        pairs, live = _pair_pointers(buffers.out, queue, item, _rows(index, PAIRS, WG), tokens, SHAPE)
+        gl.store(pairs, group.q_pairs.load(PAIRS), live, cache_modifier=".cg")
+        if buffers.lse is not None:
+            row_tokens = lookup(queue.entries, TOKEN, item, rows, SHAPE)
+            store_lse(buffers.lse, lse, row_tokens, heads, (rows < item.rows) & (row_tokens < queue.tokens), SHAPE)
+    else:
+        store_state(_stored(buffers, queue, item, rows, segment, SHAPE), state)
+
+
+@gluon.jit
+def _fetch_rows(group: Warpgroup, index: gl.tensor, WG: gl.constexpr, SHAPE: gl.constexpr) -> ItemRows:
+    tokens = _lookup(group.queue, index, TOKEN, PAIRS, WG, SHAPE)
+    positions = _lookup(group.queue, index, POSITION, _mma_layout(SHAPE.tile), WG, SHAPE)
+    q = _queries(group.buffers.q, group.queue, index, tokens, WG, SHAPE)
+    return ItemRows(tokens=tokens, positions=positions, q=q)
+
+
+@gluon.jit
+def _tile_loop(
+    group: Warpgroup,
+    item: Item,
+    index: gl.tensor,
+    own: ItemRows,
+    count: gl.tensor,
+    WG: gl.constexpr,
+    SHAPE: gl.constexpr,
+) -> gl.tuple:
+    """One item, tile by tile. Returns the next item's rows, and the count of tiles that have been taken in all."""
+    TILE: gl.constexpr = SHAPE.tile
+    DIM: gl.constexpr = SHAPE.dim
+    s_layout: gl.constexpr = _mma_layout(TILE)
+    o_layout: gl.constexpr = _mma_layout(DIM)
+    p_layout: gl.constexpr = gl.DotOperandLayout(0, o_layout, 2)
+    s_rows: gl.constexpr = gl.SliceLayout(1, s_layout)
+    o_rows: gl.constexpr = gl.SliceLayout(1, o_layout)
+    dtype: gl.constexpr = group.q_smem.dtype
+    opts, queue, k, v, keys = group.opts, group.queue, group.k, group.v, group.keys
+
+    segment = item.segment
+    boundary = segment_start(segment + 1)
+    factors = score_factors(opts, item.head, query_heads(item, _rows(index, s_layout, WG), SHAPE))
+    group.q_pairs.store(own.q)
+    fence_async_shared()
+    state = _empty_state(DIM)
+    total_max, total_sum = state.max, state.sum
+    if item.resumes != 0:
+        state = load_state(_stored(group.buffers, queue, item, _rows(index, o_layout, WG), segment, SHAPE))
+    acc = state.acc
+
+    # The first tile's scores and softmax.
+    stage = _wait_full(k, count)
+    pending = _start_scores(group, stage, TILE)
+    next_tokens = _lookup(queue, index + 1, TOKEN, PAIRS, WG, SHAPE)
+    scores = warpgroup_mma_wait(0, deps=[pending])
+    _release(k, stage)
+    scores, scale = logits(scores, factors, opts, item, item.start, own.positions, keys, SHAPE.causal, False)
+    weights, rescale, row_max, row_sum = softmax_step(
+        scores, scale, gl.convert_layout(state.max, s_rows), gl.convert_layout(state.sum, s_rows), _like
+    )
+    packed = _pack(weights, dtype)
+    if opts.window is not None:  # noqa: SIM102 (the first test is made at compile time)
+        if item.first_key > item.start * TILE:
+            _zero_garbage(v, _wait_full(v, count), item, item.start, False, SHAPE)
+
+    # This tile's scores overlap the rescale, and its softmax the value product, of the tile before.
+    for tile in range(item.start + 1, item.end):
+        p = _unpack(packed, dtype, p_layout)
+        before, before_phase = count % STAGES, (count // STAGES) & 1
+        count += 1
+        stage = _wait_full(k, count)
+        pending = _start_scores(group, stage, TILE)
+        acc = _rescale(acc, gl.convert_layout(rescale, o_rows))
+        mbarrier.wait(v.ready.index(before), before_phase)
+        pending_acc = warpgroup_mma(p, v.tiles.index(before), acc, is_async=True)
+        scores = warpgroup_mma_wait(1, deps=[pending])
+        _release(k, stage)
+        scores, _ = logits(scores, factors, opts, item, tile, own.positions, keys, SHAPE.causal, False)
+        fresh = tile == boundary
+        old_max, old_sum = gl.convert_layout(row_max, o_rows), gl.convert_layout(row_sum, o_rows)
+        weights, rescale, row_max, row_sum = softmax_step(
+            scores, scale, gl.where(fresh, NO_MAX, row_max), gl.where(fresh, 0.0, row_sum), _like
+        )
+        # Passes at once. Its branch stops ptxas hoisting the next wait above the softmax.
+        mbarrier.wait(v.ready.index(before), before_phase)
+        acc, p = warpgroup_mma_wait(0, deps=[pending_acc, p])
+        _release(v, before)
+        if fresh:
+            done = State(old_max, old_sum, acc)
+            total_max, total_sum = _close_segment(group, item, index, segment, (total_max, total_sum), done, WG, SHAPE)
+            acc = gl.zeros([64, DIM], gl.float32, o_layout)
+            segment += 1
+            boundary = segment_start(segment + 1)
+        packed = _pack(weights, dtype)
+
+    # The last tile's value product, which hides the trip to memory for the next item's rows.
+    p = _unpack(packed, dtype, p_layout)
+    acc = _rescale(acc, gl.convert_layout(rescale, o_rows))
+    stage = _wait_full(v, count)
+    if item.keys < item.end * TILE:
+        _zero_garbage(v, stage, item, item.end - 1, True, SHAPE)
+    pending_acc = warpgroup_mma(p, v.tiles.index(stage), acc, is_async=True)
+    next_q = _queries(group.buffers.q, queue, index + 1, next_tokens, WG, SHAPE)
+    next_positions = _lookup(queue, index + 1, POSITION, s_layout, WG, SHAPE)
+    acc, p = warpgroup_mma_wait(0, deps=[pending_acc, p])
+    _release(v, stage)
+    count += 1
+
+    state = State(gl.convert_layout(row_max, o_rows), gl.convert_layout(row_sum, o_rows), acc)
+    if (item.folds != 0) & (segment > item.segment):
+        state = fold(State(total_max, total_sum, _load_total(group.total, DIM)), state)
+    _store_item(group, item, index, own.tokens, segment, state, WG, SHAPE)
+    return ItemRows(tokens=next_tokens, positions=next_positions, q=next_q), count
 
 
 @gluon.jit
@@ -277,136 +485,32 @@ def _consumer(
     queue: Queue,
     k: Ring,
     v: Ring,
-    own: gl.tuple,
+    own_memory: gl.tuple,
     WG: gl.constexpr,
     SHAPE: gl.constexpr,
 ) -> None:
-    q_smem, totals = own
-    TILE: gl.constexpr = SHAPE.tile
-    DIM: gl.constexpr = SHAPE.dim
-    s_layout: gl.constexpr = _mma_layout(TILE)
-    o_layout: gl.constexpr = _mma_layout(DIM)
-    p_layout: gl.constexpr = gl.DotOperandLayout(0, o_layout, 2)
-    s_rows: gl.constexpr = gl.SliceLayout(1, s_layout)
-    o_rows: gl.constexpr = gl.SliceLayout(1, o_layout)
-    dtype: gl.constexpr = q_smem.dtype
-    q_pairs = view(q_smem, gl.int32, [64, DIM // 2], gl.NVMMASharedLayout(128, 32, rank=2))
-    no_scores = gl.zeros([64, TILE], gl.float32, s_layout)
-    keys = gl.arange(0, TILE, gl.SliceLayout(0, s_layout))
-
-    # Each item fetches the tokens, positions and queries of the next, to hide the trips to memory.
-    tokens = _lookup(queue, queue.first, TOKEN, PAIRS, WG, SHAPE)
-    positions = _lookup(queue, queue.first, POSITION, s_layout, WG, SHAPE)
-    q = _queries(buffers.q, queue, queue.first, tokens, WG, SHAPE)
+    """One warpgroup's 64 rows of each item. Each item fetches the rows of the next."""
+    q_smem, total = own_memory
+    group = Warpgroup(
+        buffers=buffers,
+        opts=opts,
+        queue=queue,
+        k=k,
+        v=v,
+        q_smem=q_smem,
+        q_pairs=view(q_smem, gl.int32, [64, SHAPE.dim // 2], gl.NVMMASharedLayout(128, 32, rank=2)),
+        total=total,
+        keys=gl.arange(0, SHAPE.tile, gl.SliceLayout(0, _mma_layout(SHAPE.tile))),
+    )
+    rows = _fetch_rows(group, queue.first, WG, SHAPE)
     count = 0
     for index in range(queue.first, queue.last):
         item = _item(queue, index)
         if _first_row(index, WG) >= item.rows:
-            tokens = _lookup(queue, index + 1, TOKEN, PAIRS, WG, SHAPE)
-            positions = _lookup(queue, index + 1, POSITION, s_layout, WG, SHAPE)
-            q = _queries(buffers.q, queue, index + 1, tokens, WG, SHAPE)
+            rows = _fetch_rows(group, index + 1, WG, SHAPE)
             count = _pass_tiles(k, v, count, item.end - item.start)
         else:
-            segment = item.segment
-            boundary = segment_start(segment + 1)
-            factors = score_factors(opts, item.head, query_heads(item, _rows(index, s_layout, WG), SHAPE))
-            q_pairs.store(q)
-            fence_async_shared()
-            total_max = gl.full([64], NO_MAX, gl.float32, o_rows)
-            total_sum = gl.zeros([64], gl.float32, o_rows)
-            state = State(total_max, total_sum, gl.zeros([64, DIM], gl.float32, o_layout))
-            if item.resumes != 0:
-                state = load_state(_stored(buffers, queue, item, _rows(index, o_layout, WG), segment, SHAPE))
-            acc = state.acc
-
-            stage = count % STAGES
-            mbarrier.wait(k.ready.index(stage), (count // STAGES) & 1)
-            pending = warpgroup_mma(
-                q_smem, k.tiles.index(stage).permute((1, 0)), no_scores, use_acc=False, is_async=True
-            )
-            next_tokens = _lookup(queue, index + 1, TOKEN, PAIRS, WG, SHAPE)
-            scores = warpgroup_mma_wait(0, deps=[pending])
-            mbarrier.arrive(k.empty.index(stage))
-            scores, scale = logits(scores, factors, opts, item, item.start, positions, keys, SHAPE.causal, False)
-            weights, rescale, row_max, row_sum = softmax_step(
-                scores, scale, gl.convert_layout(state.max, s_rows), gl.convert_layout(state.sum, s_rows), _like
-            )
-            packed = _pack(weights, dtype)
-            if opts.window is not None:  # noqa: SIM102 (the first test is made at compile time)
-                if item.first_key > item.start * TILE:
-                    mbarrier.wait(v.ready.index(stage), (count // STAGES) & 1)
-                    _zero_garbage(v, stage, item, item.start, False, SHAPE)
-
-            # This tile's scores overlap the rescale, and its softmax the value product, of the tile before.
-            for tile in range(item.start + 1, item.end):
-                p = _unpack(packed, dtype, p_layout)
-                before, before_phase = count % STAGES, (count // STAGES) & 1
-                count += 1
-                stage = count % STAGES
-                mbarrier.wait(k.ready.index(stage), (count // STAGES) & 1)
-                pending = warpgroup_mma(
-                    q_smem, k.tiles.index(stage).permute((1, 0)), no_scores, use_acc=False, is_async=True
-                )
-                acc = _rescale(acc, gl.convert_layout(rescale, o_rows))
-                mbarrier.wait(v.ready.index(before), before_phase)
-                pending_acc = warpgroup_mma(p, v.tiles.index(before), acc, is_async=True)
-                scores = warpgroup_mma_wait(1, deps=[pending])
-                mbarrier.arrive(k.empty.index(stage))
-                scores, _ = logits(scores, factors, opts, item, tile, positions, keys, SHAPE.causal, False)
-                fresh = tile == boundary
-                old_max, old_sum = gl.convert_layout(row_max, o_rows), gl.convert_layout(row_sum, o_rows)
-                weights, rescale, row_max, row_sum = softmax_step(
-                    scores, scale, gl.where(fresh, NO_MAX, row_max), gl.where(fresh, 0.0, row_sum), _like
-                )
-                # Passes at once. Its branch stops ptxas hoisting the next wait above the softmax.
-                mbarrier.wait(v.ready.index(before), before_phase)
-                acc, p = warpgroup_mma_wait(0, deps=[pending_acc, p])
-                mbarrier.arrive(v.empty.index(before))
-                if fresh:
-                    done = State(old_max, old_sum, acc)
-                    if item.folds == 0:
-                        store_state(_stored(buffers, queue, item, _rows(index, o_layout, WG), segment, SHAPE), done)
-                    else:
-                        if segment > item.segment:
-                            done = fold(State(total_max, total_sum, _load_total(totals, DIM)), done)
-                        total_max, total_sum = done.max, done.sum
-                        _store_total(totals, done.acc, DIM)
-                    acc = gl.zeros([64, DIM], gl.float32, o_layout)
-                    segment += 1
-                    boundary = segment_start(segment + 1)
-                packed = _pack(weights, dtype)
-
-            p = _unpack(packed, dtype, p_layout)
-            acc = _rescale(acc, gl.convert_layout(rescale, o_rows))
-            stage = count % STAGES
-            mbarrier.wait(v.ready.index(stage), (count // STAGES) & 1)
-            if item.keys < item.end * TILE:
-                _zero_garbage(v, stage, item, item.end - 1, True, SHAPE)
-            pending_acc = warpgroup_mma(p, v.tiles.index(stage), acc, is_async=True)
-            q = _queries(buffers.q, queue, index + 1, next_tokens, WG, SHAPE)
-            positions = _lookup(queue, index + 1, POSITION, s_layout, WG, SHAPE)
-            acc, p = warpgroup_mma_wait(0, deps=[pending_acc, p])
-            mbarrier.arrive(v.empty.index(stage))
-            count += 1
-
-            state = State(gl.convert_layout(row_max, o_rows), gl.convert_layout(row_sum, o_rows), acc)
-            if (item.folds != 0) & (segment > item.segment):
-                state = fold(State(total_max, total_sum, _load_total(totals, DIM)), state)
-            rows = _rows(index, o_layout, WG)
-            if item.whole != 0:
-                heads = query_heads(item, rows, SHAPE)
-                out, lse = finish(state, opts, heads, SHAPE.group)
-                q_smem.store(out.to(dtype))
-                pairs, live = _pair_pointers(buffers.out, queue, item, _rows(index, PAIRS, WG), tokens, SHAPE)
-                gl.store(pairs, q_pairs.load(PAIRS), live, cache_modifier=".cg")
-                if buffers.lse is not None:
-                    row_tokens = lookup(queue.entries, TOKEN, item, rows, SHAPE)
-                    store_lse(
-                        buffers.lse, lse, row_tokens, heads, (rows < item.rows) & (row_tokens < queue.tokens), SHAPE
-                    )
-            else:
-                store_state(_stored(buffers, queue, item, rows, segment, SHAPE), state)
-            tokens = next_tokens
+            rows, count = _tile_loop(group, item, index, rows, count, WG, SHAPE)
 
 
 @gluon.jit

@@ -10,11 +10,6 @@ MAX_CONTEXT = 1 << 20
 ITEM_ROWS = 128  # two warpgroups of 64
 NARROW_ROWS = 16  # the smallest tile of an MMA; the Triton kernel has a variant this tall
 
-# The planners' cost model, in tenths of the time of one full tile.
-TILE_COST = 10
-HALF_TILE_COST = 7  # with one warpgroup idle
-ITEM_COST = 20  # starting and finishing an item
-
 
 class Item(NamedTuple):
     """Up to 128 rows of one KV head, over a run of key tiles. A record stands for each head of a head group."""
@@ -33,6 +28,15 @@ class Item(NamedTuple):
     folds: Any  # starts at its rows' first keys, so it folds its segments where others store them
     resumes: Any  # an earlier pass left its first segment half done
     whole: Any  # covers all of its rows' keys, so it writes the output
+
+
+class TileSpan(NamedTuple):
+    """The fields of an item that follow from its rows' positions."""
+
+    start: Any
+    end: Any
+    mask_until: Any
+    mask_from: Any
 
 
 class Entry(NamedTuple):
@@ -81,16 +85,23 @@ def segment_start(segment: "Any") -> Any:
     return (segment < 4) * segment * 4 + (segment >= 4) * ((segment - 2 - 8 * octave) << (3 + octave))
 
 
-def tile_span(low: "Any", high: "Any", keys: "Any", window: "Any", causal: "bool", tile: "int") -> tuple:
-    """An item's `start`, `end`, `mask_until` and `mask_from`, for rows at positions `low` to `high`.
-
-    Rows with no keys still get one tile, fully masked.
-    """
-    oldest = low - window + 1
+def tile_span(low: "Any", high: "Any", keys: "Any", window: "Any", causal: "bool", tile: "int") -> "TileSpan":
+    """For rows at positions `low` to `high`. Rows with no keys still get one tile, fully masked."""
+    oldest = low - (window - 1)
     newest_of_low, newest = (low, high) if causal else (keys - 1, keys - 1)
-    return (
-        (oldest > 0) * oldest // tile,
-        (newest > 0) * newest // tile + 1,
-        (high - window + tile) // tile,
-        (newest_of_low + 1) // tile,
+    return TileSpan(
+        start=(oldest > 0) * oldest // tile,
+        end=(newest > 0) * newest // tile + 1,
+        mask_until=(high - (window - tile)) // tile,
+        mask_from=(newest_of_low + 1) // tile,
     )
+
+
+def tile_cost(rows: "Any") -> Any:
+    """The planners' cost model, in tenths of the time of a full tile. Up to 64 rows leave one warpgroup idle."""
+    return 7 + 3 * (rows > 64)
+
+
+def item_cost(tiles: "Any", cost_per_tile: "Any") -> Any:
+    """Starting and finishing an item takes as long as two full tiles."""
+    return tiles * cost_per_tile + 20

@@ -48,13 +48,13 @@ def read_batch(cu_seqlens_q: Tensor, seqused_k: Tensor, table: Tensor | None, ca
     """Waits for the device if the tensors are there."""
     starts, keys = cu_seqlens_q.cpu().numpy().astype(np.int64), seqused_k.cpu().numpy().astype(np.int64)
     fresh = starts[1:] - starts[:-1]
-    if starts[0] or fresh.min(initial=0) < 0:
+    if starts[0] or np.count_nonzero(fresh < 0):
         raise ValueError(f"cu_seqlens_q must start at 0 and never decrease, got {starts}")
     check_count("cu_seqlens_q", starts[-1], most=MAX_TOKENS, of="fresh tokens")
     wrong = keys.view(np.uint64) > MAX_CONTEXT
     if causal:
         wrong |= (keys < fresh) & (keys > 0)
-    if wrong.any():
+    if np.count_nonzero(wrong):
         r = wrong.argmax()
         check_count(f"seqused_k[{r}]", keys[r], most=MAX_CONTEXT, of="keys")
         raise ValueError(
@@ -69,14 +69,14 @@ def check_pages(batch: Batch, page_size: int, window: int | None, first_slot: np
     if not len(active):
         return 0
     high = batch.keys[active]
-    low = np.maximum(high - batch.fresh[active] - (window - 1), 0) if window else np.zeros_like(high)
+    low = np.maximum(high - batch.fresh[active] - (window - 1), 0) if window else np.zeros(len(high), np.int64)
     if first_slot is not None:
         low, high = low + first_slot[active], high + first_slot[active]
         if low.min() < 0:
             r = active[low.argmin()]
             raise ValueError(f"first_slot[{r}] is {first_slot[r]}, which drops keys that the request can still see")
     columns = 1 if batch.table is None else batch.table.shape[1]
-    if high.max() > columns * page_size:
+    if np.count_nonzero(high > columns * page_size):
         holder = "a dense k_cache" if batch.table is None else f"block_table, with pages of {page_size},"
         raise ValueError(
             f"seqused_k[{active[high.argmax()]}] needs {high.max()} slots, and {holder} holds {columns * page_size}"

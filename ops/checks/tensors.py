@@ -24,6 +24,13 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must be on {device} like the other tensors, got {tensor.device}")
 
 
+def _has_shape(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
+    for wanted, size in zip(shape, actual):
+        if not isinstance(wanted, str) and wanted != size:
+            return False
+    return len(actual) == len(shape)
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -34,9 +41,8 @@ def check_tensor(
     """An axis of `shape` is the size that it must have, or a name for an axis of any size."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    actual = tensor.shape
-    if len(actual) != len(shape) or any(not isinstance(want, str) and want != got for want, got in zip(shape, actual)):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
+    if not _has_shape(tensor.shape, shape):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
     if device is not None:

@@ -1,117 +1,158 @@
-"""Deals one pass's tasks to the queues of SMs, cutting long ones at segment boundaries to even the load."""
+"""Spreads one pass's tasks evenly over the queues, and cuts long ones at segment boundaries where that helps.
+
+A task is assigned once for each head group. When tasks cost about the same, they are sorted by cost and assigned in
+snake order. Otherwise each queue is filled up to the mean load.
+"""
 
 import heapq
+from array import array
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from prefixattn.kernels.attention.records import HALF_TILE_COST, ITEM_COST, ITEM_ROWS, TILE_COST, Item
+from prefixattn.kernels.attention.records import Item, item_cost, tile_cost
 
 from .geometry import BOUNDS, SEGMENT_OF, Geometry
 
 TOLERANCE = 1.02  # of the mean load
 _BOUNDS, _SEGMENT_OF = BOUNDS.tolist(), SEGMENT_OF.tolist()
 
+# What is left of a task, for a heap: minus its longest segment, minus its end, its head group, task, start and rate.
+_Leftover = tuple[int, int, int, int, int, int]
 
-class Deal(NamedTuple):
-    """Pieces of tasks, queue by queue, each queue's in the order that it takes them."""
 
+class Pieces(NamedTuple):
+    """An array for each field. `start` and `end` are in tiles, or None where no task was cut."""
+
+    queue: np.ndarray
     task: np.ndarray
-    copy: np.ndarray  # which of the task's records over the KV heads
-    tiles: np.ndarray | None  # [start, end] of each piece; None if no task was cut
-    counts: np.ndarray  # pieces per queue
+    head_group: np.ndarray
+    start: np.ndarray | None = None
+    end: np.ndarray | None = None
 
 
-def deal(tasks: Item, geometry: Geometry, spare_partials: int) -> Deal:
-    """`tasks` has an array per field. Cuts to those that fold add at most `spare_partials` partial states."""
-    queues, copies = geometry.queues, geometry.head_groups
-    rates = np.where(tasks.rows > ITEM_ROWS // 2, TILE_COST, HALF_TILE_COST)
-    costs = (tasks.end - tasks.start) * rates + ITEM_COST
-    order = (-costs).argsort(kind="stable")
-    target = int(int(costs.sum()) * copies / queues * TOLERANCE) + ITEM_COST
-    count, pieces = len(order) * copies, []
-    loads: np.ndarray = np.zeros(queues)
+def balance(tasks: Item, geometry: Geometry, spare_partials: int) -> Pieces:
+    """The pieces, queue by queue. `tasks` has an array per field. Cuts add at most `spare_partials` partial states."""
+    queues, head_groups = geometry.queues, geometry.head_groups
+    rates = tile_cost(tasks.rows)
+    costs = item_cost(tasks.end - tasks.start, rates)
+    longest_first = (-costs).argsort(kind="stable")
+    mean_load = int(int(costs.sum()) * head_groups / queues * TOLERANCE)
+    filler = _Filler(geometry, mean_load, spare_partials)
 
-    if count >= queues:
-        # Many even tasks need no cuts and no search: they go to the queues back and forth, longest first.
-        # Head by head is tried first, since it keeps keys in L2.
-        ranks = np.arange(count)
-        queue = np.minimum(turn := ranks % (2 * queues), 2 * queues - 1 - turn)
-        for by_head in (True, False)[copies == 1 :]:
-            copy, rank = np.divmod(ranks, len(order)) if by_head else np.divmod(ranks, copies)[::-1]
-            task = order[rank]
-            if np.bincount(queue, dealt := costs[task]).max() <= target - ITEM_COST:
-                return _by_queue(np.array([queue, task, copy]), queues)
-        # So do the first rounds of uneven ones, as long as they leave each queue room for the longest.
-        early = int(dealt[::queues].cumsum().searchsorted(target - dealt[0])) * queues // copies
-        queue, task, copy, dealt = (column[: early * copies] for column in (queue, task, copy, dealt))
-        pieces.append(np.array([queue, task, copy, tasks.start[task], tasks.end[task]]))
-        loads, order = np.bincount(queue, dealt, queues), order[early:]
+    if len(costs) * head_groups >= queues:
+        snake = _snake(len(costs) * head_groups, queues)
+        # Taking one head group after another keeps keys in L2, so it is tried first.
+        for arrange in (_by_head_group, _by_task) if head_groups > 1 else (_by_task,):
+            whole = arrange(snake, longest_first)
+            if np.bincount(snake, costs[whole.task]).max() <= mean_load:
+                return _sort_by_queue(whole)
+        longest_first = longest_first[filler.take_first_rounds(whole, tasks, costs) :]
 
-    pieces.append(_fill(tasks, rates, order, loads, target, geometry, spare_partials))
-    return _by_queue(np.concatenate(pieces, 1), queues)
+    filler.fill(tasks, rates, longest_first)
+    return _sort_by_queue(filler.pieces())
 
 
-def _by_queue(pieces: np.ndarray, queues: int) -> Deal:
-    """`pieces` has the rows queue, task and copy, and if any task was cut, start and end."""
-    queue = pieces[0].astype(np.int16)  # which numpy sorts by radix
-    pieces = pieces.take(queue.argsort(kind="stable"), 1)
-    return Deal(pieces[1], pieces[2], pieces[3:] if len(pieces) > 3 else None, np.bincount(queue, minlength=queues))
+def _snake(count: int, queues: int) -> np.ndarray:
+    """The queue for each rank: 0, 1, 2, 2, 1, 0, 0, 1, ..."""
+    turn = np.arange(count) % (2 * queues)
+    return np.minimum(turn, 2 * queues - 1 - turn)
 
 
-def _fill(
-    tasks: Item,
-    rates: np.ndarray,
-    order: np.ndarray,
-    taken: np.ndarray,
-    target: int,
-    geometry: Geometry,
-    spare_partials: int,
-) -> np.ndarray:
-    """Give the least loaded queue the next piece, and fill each up from what it has `taken` to the target."""
-    queues, copies = geometry.queues, range(geometry.head_groups)
-    last_taker = min(len(copies), queues) - 1
-    # A load is kept as load * queues + queue, in a sorted list.
-    loads, rests = sorted((taken.astype(np.int64) * queues + np.arange(queues)).tolist()), []
-    pieces: list[int] = []
-    columns = np.array([order, tasks.start[order], tasks.end[order], tasks.folds[order], rates[order]])
-    for task, start, end, folds, rate in zip(*columns.tolist()):
-        cut = start
-        if folds:
-            # Only a piece from the rows' first tile folds in the kernel, and all heads must stop at one segment.
-            cut = start + (target - ITEM_COST - loads[last_taker] // queues) // rate
+def _by_head_group(snake: np.ndarray, tasks: np.ndarray) -> Pieces:
+    head_group, rank = np.divmod(np.arange(len(snake)), len(tasks))
+    return Pieces(queue=snake, task=tasks[rank], head_group=head_group)
+
+
+def _by_task(snake: np.ndarray, tasks: np.ndarray) -> Pieces:
+    rank, head_group = np.divmod(np.arange(len(snake)), len(snake) // len(tasks))
+    return Pieces(queue=snake, task=tasks[rank], head_group=head_group)
+
+
+def _sort_by_queue(pieces: Pieces) -> Pieces:
+    order = pieces.queue.astype(np.int16).argsort(kind="stable")  # numpy sorts int16 by radix
+    return Pieces._make([None if field is None else field[order] for field in pieces])
+
+
+class _Filler:
+    """Gives each piece to the least loaded queue, and makes it as long as that queue has room for."""
+
+    def __init__(self, geometry: Geometry, mean_load: int, spare_partials: int) -> None:
+        self._queues, self._head_groups, self._group = geometry.queues, geometry.head_groups, geometry.shape.group
+        self._mean_load, self._spare_partials = mean_load, spare_partials
+        self._loads = list(range(self._queues))  # sorted; each is load * queues + queue, which sorts quickly
+        self._first_rounds: np.ndarray | None = None
+        self._fields: list[int] = []  # those of `Pieces`, piece after piece
+
+    def take_first_rounds(self, whole: Pieces, tasks: Item, costs: np.ndarray) -> int:
+        """Keep the snake's rounds for as long as they leave each queue room for the longest task. Counts the tasks."""
+        queues, piece_costs = self._queues, costs[whole.task]
+        room = item_cost(0, 0) + self._mean_load - piece_costs[0]
+        count = int(piece_costs[::queues].cumsum().searchsorted(room)) * queues // self._head_groups
+        kept = slice(count * self._head_groups)
+        queue, task = whole.queue[kept], whole.task[kept]
+        self._first_rounds = np.array([queue, task, whole.head_group[kept], tasks.start[task], tasks.end[task]])
+        loads = np.bincount(queue, piece_costs[kept], queues).astype(np.int64)
+        self._loads = sorted((loads * queues + np.arange(queues)).tolist())
+        return count
+
+    def fill(self, tasks: Item, rates: np.ndarray, order: np.ndarray) -> None:
+        """Each task's first piece, and then all that is left over, which fills the gaps."""
+        columns = np.array([order, tasks.start[order], tasks.end[order], tasks.folds[order], rates[order]])
+        self._place_later_pieces(self._place_first_pieces(zip(*columns.tolist()), tasks.rows))
+
+    def pieces(self) -> Pieces:
+        fields = np.frombuffer(array("q", self._fields), np.int64).reshape(-1, len(Pieces._fields)).T
+        return Pieces(*(fields if self._first_rounds is None else np.concatenate([self._first_rounds, fields], 1)))
+
+    def _place_first_pieces(self, tasks: Iterable[tuple[int, ...]], rows: np.ndarray) -> list[_Leftover]:
+        """Only a first piece folds in the kernel, so all head groups must stop at the same segment."""
+        loads, queues, fields, head_groups = self._loads, self._queues, self._fields, range(self._head_groups)
+        last_taker = min(self._head_groups, queues) - 1  # the fullest of the queues that a task goes to
+        leftovers = []
+        for task, start, end, folds, rate in tasks:
+            cut = start
+            if folds:
+                fits = start + (self._mean_load - loads[last_taker] // queues) // rate
+                cut = end if fits >= end else self._choose_cut(start, fits, end, int(rows[task]) // self._group)
+                added = item_cost(cut - start, rate) * queues
+                for head_group in head_groups:
+                    least = loads.pop(0)
+                    insort(loads, least + added)
+                    fields += least % queues, task, head_group, start, cut
             if cut < end:
-                last = _SEGMENT_OF[end - 1]
-                affordable = spare_partials // (tokens := int(tasks.rows[task]) // geometry.shape.group)
-                segment = max(_SEGMENT_OF[max(cut, 0)], _SEGMENT_OF[start] + 1, last + 2 - affordable)
-                cut = _BOUNDS[segment] if segment <= last else end
-                spare_partials -= tokens * (last + 2 - segment) * (cut < end)
-            else:
-                cut = end
-            cost = ((cut - start) * rate + ITEM_COST) * queues
-            for copy in copies:
-                load = loads.pop(0)
-                insort(loads, load + cost)
-                pieces += load % queues, task, copy, start, cut
-        if cut < end:
-            rests += [(-_longest_segment(cut, end), -end, copy, task, cut, rate) for copy in copies]
+                longest = _longest_segment(cut, end)
+                leftovers += [(-longest, -end, head_group, task, cut, rate) for head_group in head_groups]
+        return leftovers
 
-    # The rest goes from the far end, so that short segments are left to fill the gaps.
-    heapq.heapify(rests)
-    while rests:
-        _, end, copy, task, start, rate = heapq.heappop(rests)
-        end, load = -end, loads.pop(0)
-        earliest = end - (target - ITEM_COST - load // queues) // rate
-        cut = start
-        if earliest > start:
-            cut = max(start, _BOUNDS[min(bisect_left(_BOUNDS, earliest), _SEGMENT_OF[end - 1])])
-        insort(loads, load + ((end - cut) * rate + ITEM_COST) * queues)
-        pieces += load % queues, task, copy, cut, end
-        if cut > start:
-            heapq.heappush(rests, (-_longest_segment(start, cut), -cut, copy, task, start, rate))
+    def _choose_cut(self, start: int, fits: int, end: int, tokens: int) -> int:
+        """The last segment boundary up to `fits`, or a later one if the partial states would run out."""
+        # The first piece costs each token a partial state, and so does every later segment.
+        last = _SEGMENT_OF[end - 1]
+        segment = max(_SEGMENT_OF[max(fits, 0)], _SEGMENT_OF[start] + 1, last + 2 - self._spare_partials // tokens)
+        if segment > last:
+            return end
+        self._spare_partials -= tokens * (last + 2 - segment)
+        return _BOUNDS[segment]
 
-    return np.array(pieces, np.int64).reshape(-1, 5).T
+    def _place_later_pieces(self, leftovers: list[_Leftover]) -> None:
+        """From the far end, where segments are longest, so that short ones are left for the last gaps."""
+        loads, queues, fields, mean_load = self._loads, self._queues, self._fields, self._mean_load
+        heapq.heapify(leftovers)
+        while leftovers:
+            _, minus_end, head_group, task, start, rate = heapq.heappop(leftovers)
+            end = -minus_end
+            least = loads.pop(0)
+            earliest = end - (mean_load - least // queues) // rate
+            cut = start
+            if earliest > start:
+                cut = max(start, _BOUNDS[min(bisect_left(_BOUNDS, earliest), _SEGMENT_OF[end - 1])])
+            insort(loads, least + item_cost(end - cut, rate) * queues)
+            fields += least % queues, task, head_group, cut, end
+            if cut > start:
+                heapq.heappush(leftovers, (-_longest_segment(start, cut), -cut, head_group, task, start, rate))
 
 
 def _longest_segment(start: int, end: int) -> int:

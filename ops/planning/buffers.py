@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixattn.kernels.attention.records import MAX_CONTEXT
+from prefixattn.kernels.attention.records import MAX_CONTEXT, Item
 
 from ..checks.batch import Batch
 from .geometry import Geometry, Launch, Pass, Records, Schedule, record_sizes
@@ -46,7 +46,7 @@ class PlanMemory:
 
     def has_room(self, work: Work) -> bool:
         """There is always room for work that neither shares nor splits."""
-        return not self._maxima or (len(work.queued) <= self._most_items and work.partials <= self.schedule.partials)
+        return not self._maxima or (work.item_count <= self._most_items and work.partials <= self.schedule.partials)
 
     def write_batch(self, batch: Batch) -> Batch:
         """Returns the batch with a table that its owner can no longer change."""
@@ -74,20 +74,26 @@ class PlanMemory:
         return batch
 
     def write_work(self, work: Work) -> None:
+        count = work.item_count
+        rank_sizes = [size for each in work.passes for size in (len(each.ranked) - each.narrow, each.narrow)]
         if not self._maxima:
-            records = self._allocate(len(work.entries), len(work.merges), len(work.queued))
-            self.schedule = Schedule(records, self._passes(work.rank_sizes), len(work.merges), work.partials)
+            records = self._allocate(len(work.entries), len(work.merges), count)
+            self.schedule = Schedule(records, self._passes(rank_sizes), len(work.merges), work.partials)
         at = Records(0, *itertools.accumulate(self._sizes[:-1]))
-        size, target = at.ranked + work.ranked.size, self._buffer
+        size, target = at.ranked + count * len(Item._fields), self._buffer
         staged, host = (target, target.numpy()) if self._device.type == "cpu" else self._staging(size)
-        host[: at.entries] = len(work.queued)  # ranges that no item needs are empty
+        host[: at.entries] = count  # ranges that no item needs are empty
         host[0] = host[RANK_EDGES] = 0
-        host[1 : 1 + len(work.rank_sizes)] = list(itertools.accumulate(work.rank_sizes))
-        host[RANK_EDGES + 1 :][: work.queue_sizes.size] = work.queue_sizes.cumsum()
+        host[1 : 1 + len(rank_sizes)] = list(itertools.accumulate(rank_sizes))
         host[at.merges] = len(work.merges)
-        tables = work.entries, work.merges, work.queued, work.ranked
-        for start, table in zip((at.entries, at.merges + 1, at.queued, at.ranked), tables):
-            host[start : start + table.size] = table.reshape(-1)
+        _put(host, at.entries, work.entries)
+        _put(host, at.merges + 1, work.merges)
+        earlier = 0  # items of the passes before
+        for number, each in enumerate(work.passes):
+            _put(host, RANK_EDGES + 1 + number * self._geometry.queues, earlier + each.queue_ends)
+            _put(host, at.queued + earlier * len(Item._fields), each.queued)
+            _put(host, at.ranked + earlier * len(Item._fields), each.ranked)
+            earlier += len(each.queued)
         if staged is not target:
             target[:size].copy_(staged, non_blocking=True)
 
@@ -113,6 +119,10 @@ class PlanMemory:
             Pass(Launch(queues, RANK_EDGES + i // 2 * queues), Launch(grids[i], i), Launch(grids[i + 1], i + 1))
             for i in range(0, len(grids), 2)
         )
+
+
+def _put(buffer: np.ndarray, start: int, table: np.ndarray) -> None:
+    buffer[start : start + table.size] = table.ravel()
 
 
 def schedule_once(batch: Batch, geometry: Geometry, share: bool) -> Schedule:

@@ -18,20 +18,20 @@ def plan_on_device(stream: int, call: Call, geometry: Geometry, hopper: bool, la
     tokens, requests = call.q.shape[0], call.seqused_k.shape[0]
     keys = call.max_seqlen_k or (MAX_CONTEXT if call.first_slot is not None and geometry.window else call.slots)
     tasks, partials = geometry.most_tasks(tokens, requests), geometry.most_partials(tokens, keys)
-    tails = min(partials, 64 * geometry.queues)
+    later_pieces = min(partials, 64 * geometry.queues)
     queues = 1  # the Triton kernel's programs all take from one list
     if hopper:
-        # Long work goes to several programs per SM, so that the hardware evens out what the dealing did not.
+        # Long work goes to several programs per SM, so that the hardware evens out what the planner did not.
         likely = min(tasks, requests * cdiv(call.max_seqlen_q or tokens, geometry.task_tokens))
         tiles = min(keys, geometry.reach) // geometry.shape.tile
         per_sm = min(likely * geometry.head_groups * tiles // geometry.queues, 2 * tiles)
         queues = geometry.queues * min(max(per_sm // LONG_QUEUE, 1), MOST_QUEUES)
-    sizes = record_sizes(queues + 1, tokens, tokens, (tasks + tails) * geometry.head_groups, 0)
+    sizes = record_sizes(queues + 1, tokens, tokens, (tasks + later_pieces) * geometry.head_groups, 0)
     ranges, entries, merges, items, _ = call.seqused_k.new_empty(sum(sizes)).split_with_sizes(sizes)
 
     grid = requests + 1, min(cdiv(tokens, TOKENS_PER_PROGRAM * requests), 64)
     batch = call.cu_seqlens_q, call.seqused_k, requests, tokens, geometry.reach
-    launch(*grid, stream, entries, merges, items, ranges, *batch, geometry.workers, queues, partials, tails)
+    launch(*grid, stream, entries, merges, items, ranges, *batch, geometry.workers, queues, partials, later_pieces)
     wide, narrow = geometry.triton_grids(tokens, requests)
     only_pass = Pass(Launch(queues, 0), Launch(wide, 0), Launch(narrow, 0))
     at_once = min(tokens, partials // 2, 4 * geometry.workers)

@@ -1,4 +1,16 @@
-"""The host planner: turns a batch into passes of work items, and says where partial states go."""
+"""The host planner: turns a batch into passes of work items, and says where partial states go.
+
+An example, with one KV head and two SMs. Requests A and B each decode one token. They share 16 tiles of keys, and A
+has 1 more and B has 3 more. Segments start at tiles 0, 4, 8, 12 and 16.
+
+    sharing.py  finds one run:          tiles 0-16, for A and B
+    tasks.py    makes three tasks:      A and B over 0-16, A over 16-17, and B over 16-19
+    balance.py  cuts the long one:      SM 0 takes A and B over 0-12
+                                        SM 1 takes A and B over 12-16, B over 16-19, and A over 16-17
+    here        come partial states:    three for each token: 0-12 as folded by SM 0, 12-16, and its own last tiles
+
+The merge kernel then folds each token's three states from the left, as one SM would have done on its own.
+"""
 
 from typing import NamedTuple
 
@@ -7,95 +19,134 @@ import numpy as np
 from prefixattn.kernels.attention.records import NARROW_ROWS, Entry, Item, Merge
 
 from ..checks.batch import Batch
-from .balance import deal
+from .balance import Pieces, balance
 from .geometry import BOUNDS, SEGMENT_OF, Geometry
 from .sharing import find_sharing
 from .tasks import COLUMN, Tasks, make_tasks
 
-SHORT_TAIL = 16  # tiles; a task that resumes and is no longer than this goes to the second pass whole
+SHORT_TASK = 16  # tiles; a task that resumes and is no longer than this goes to the second pass whole
+
+
+class PassItems(NamedTuple):
+    """One pass's item records, in the order of each kernel."""
+
+    queued: np.ndarray  # queue by queue, for the Hopper kernel
+    queue_ends: np.ndarray
+    ranked: np.ndarray  # for the Triton kernel and the CPU's: wide before narrow, longest first
+    narrow: int  # how many of them
 
 
 class Work(NamedTuple):
-    """The records of one batch. Items lie pass by pass in both orders."""
+    """The records of one batch."""
 
-    queued: np.ndarray  # items, queue by queue, for the Hopper kernel
-    queue_sizes: np.ndarray  # [passes * queues]
-    ranked: np.ndarray  # the same items for the Triton kernel: wide before narrow, longest first
-    rank_sizes: list[int]  # [passes * 2]
+    passes: list[PassItems]
     entries: np.ndarray
     merges: np.ndarray
     partials: int
     shares: bool
 
+    @property
+    def item_count(self) -> int:
+        return sum([len(each.queued) for each in self.passes])
+
+
+_NO_RECORDS = np.empty((0, 0), np.int32)
+
 
 def plan_work(batch: Batch, geometry: Geometry, *, share: bool = True, split: bool = True) -> Work:
     if not batch.starts[-1]:
-        items, none = np.empty((0, len(COLUMN)), np.int32), np.empty((0, 0), np.int32)
-        return Work(items, none, items, [], none, none, 0, False)
+        return Work(passes=[], entries=_NO_RECORDS, merges=_NO_RECORDS, partials=0, shares=False)
     sharing = find_sharing(batch, geometry) if share else None
     tasks = make_tasks(batch, geometry, sharing)
-    # Where each task's folded piece ends, which cutting moves forward.
-    fold_ends = tasks.fields.end.copy()
-    spare_partials = (geometry.partial_budget - (sharing.partials if sharing else 0)) * split
+    spare_partials = geometry.partial_budget - (sharing.partials if sharing else 0) if split else 0
 
-    queued, queue_sizes, ranked, any_cut = [], [], [], False
-    rank_sizes: list[int] = []
-    for records, origin in _passes(tasks) if sharing else [(tasks.records, np.arange(len(fold_ends)))]:
-        dealt = deal(Item(*records), geometry, spare_partials)
-        items = records.T.take(dealt.task, 0)
-        item = Item(*items.T)
-        item.head[:] = dealt.copy * geometry.shape.head_group
-        if dealt.tiles is not None:
-            start, end = dealt.tiles
-            later, sooner = start > item.start, end < item.end
-            item.folds[later] = item.resumes[later] = 0
-            item.whole[later | sooner] = 0
-            item.start[:], item.end[:] = start, end
-            cut = (item.folds & sooner).nonzero()[0]
-            fold_ends[origin[dealt.task[cut]]] = end[cut]
-            any_cut |= len(cut) > 0
-        item.segment[:] = SEGMENT_OF[item.start]
-        narrow = item.rows <= NARROW_ROWS
-        rank = np.where(narrow, np.int16(0x7FFF), np.int16(0)) - (item.end - item.start).astype(np.int16)
-        narrows = int(np.count_nonzero(narrow))
-        queued.append(items)
-        queue_sizes.append(dealt.counts)
-        ranked.append(items.take(rank.argsort(kind="stable"), 0))
-        rank_sizes += len(items) - narrows, narrows
+    passes = []
+    fold_ends = tasks.fields.end.copy()  # of each task's first piece, which a cut moves forward
+    for records, task_numbers in _split_into_passes(tasks):
+        pieces = balance(Item(*records), geometry, spare_partials)
+        items = _make_items(records, pieces, geometry)
+        if pieces.end is not None:
+            folding = items[:, COLUMN.folds].nonzero()[0]
+            fold_ends[task_numbers[pieces.task[folding]]] = pieces.end[folding]
+        passes.append(_order_items(items, pieces, geometry))
 
     entries = np.zeros((len(tasks.tokens), len(Entry._fields)), np.int32)
-    entry, merges, partials = Entry(*entries.T), np.empty((0, len(Merge._fields)), np.int32), 0
-    entry.token[:], entry.position[:] = tasks.tokens, tasks.positions
-    if sharing or any_cut:
-        first_segments, counts = _partial_counts(tasks, fold_ends, geometry)
-        merged = (counts > 0).nonzero()[0]
-        counts = counts[merged]
-        first_partials, partials = counts.cumsum() - counts, int(counts.sum())
-        entry.partial_base[merged] = first_partials - first_segments[merged]
-        merges = np.array(Merge(tasks.tokens[merged], first_partials, counts), np.int32).T
-    queues = np.concatenate(queued), np.concatenate(queue_sizes)
-    return Work(*queues, np.concatenate(ranked), rank_sizes, entries, merges, partials, sharing is not None)
+    entry = Entry(*entries.T)
+    entry.token[:] = tasks.tokens
+    entry.position[:] = tasks.positions
+    merges, partials = _NO_RECORDS, 0
+    if sharing or fold_ends.tobytes() != tasks.fields.end.tobytes():
+        merges, partials = _number_partials(tasks, fold_ends, entry.partial_base, geometry)
+    return Work(passes=passes, entries=entries, merges=merges, partials=partials, shares=sharing is not None)
 
 
-def _passes(tasks: Tasks) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each pass's records, and the tasks that they come from.
+def _split_into_passes(tasks: Tasks) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each pass's task records, and the numbers of the tasks that they come from.
 
     A task that starts inside a segment needs the state that a shared run leaves there, so it waits a pass.
     """
     records, task = tasks.records, tasks.fields
+    one_pass = [(records, np.arange(len(task.start)))]
+    if tasks.own == len(task.start):
+        return one_pass
     segment = SEGMENT_OF[task.start]
     late = ((task.start != BOUNDS[segment]) & (task.folds == 0)).nonzero()[0]
     if not len(late):
-        return [(records, np.arange(len(segment)))]
+        return one_pass
+
+    # What lies past the end of that segment need not wait, unless it is too little to be an item of its own.
+    start, end = task.start[late], task.end[late]
+    handover = np.where(end - start <= SHORT_TASK, end, np.minimum(end, BOUNDS[segment[late] + 1]))
     first, second = records.copy(), records[:, late]
-    boundary, start, end = BOUNDS[segment[late] + 1], task.start[late], task.end[late]
+    first[COLUMN.start, late] = handover
+    second[COLUMN.end] = handover
     second[COLUMN.resumes] = 1
-    second[COLUMN.end] = first[COLUMN.start, late] = np.where(end - start <= SHORT_TAIL, end, np.minimum(end, boundary))
     early = (first[COLUMN.start] < task.end).nonzero()[0]
     return [(first[:, early], early), (second, late)]
 
 
-def _partial_counts(tasks: Tasks, fold_ends: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+def _make_items(records: np.ndarray, pieces: Pieces, geometry: Geometry) -> np.ndarray:
+    """A row for each piece: its task's record, narrowed to the piece's head group and tiles."""
+    items = records.T.take(pieces.task, 0)
+    item = Item(*items.T)
+    item.head[:] = pieces.head_group * geometry.shape.head_group
+    if pieces.start is not None:
+        is_later = pieces.start > item.start
+        item.folds[is_later] = 0
+        item.resumes[is_later] = 0
+        item.whole[is_later | (pieces.end < item.end)] = 0
+        item.start[:] = pieces.start
+        item.end[:] = pieces.end
+    item.segment[:] = SEGMENT_OF[item.start]
+    return items
+
+
+def _order_items(items: np.ndarray, pieces: Pieces, geometry: Geometry) -> PassItems:
+    is_narrow = items[:, COLUMN.rows] <= NARROW_ROWS
+    tiles = (items[:, COLUMN.end] - items[:, COLUMN.start]).astype(np.int16)  # numpy sorts int16 by radix
+    rank = is_narrow * np.int16(0x7FFF) - tiles
+    return PassItems(
+        queued=items,
+        queue_ends=pieces.queue.searchsorted(np.arange(1, geometry.queues + 1)),
+        ranked=items.take(rank.argsort(kind="stable"), 0),
+        narrow=int(np.count_nonzero(is_narrow)),
+    )
+
+
+def _number_partials(
+    tasks: Tasks, fold_ends: np.ndarray, partial_bases: np.ndarray, geometry: Geometry
+) -> tuple[np.ndarray, int]:
+    """Give neighbouring partial states to each token that needs them. Returns the merge records and the count."""
+    first_segments, counts = _count_partials(tasks, fold_ends, geometry)
+    merged = (counts > 0).nonzero()[0]
+    counts = counts[merged]
+    first_partials = counts.cumsum() - counts
+    partial_bases[merged] = first_partials - first_segments[merged]
+    merges = Merge(token=tasks.tokens[merged], first_partial=first_partials, partials=counts)
+    return np.array(merges, np.int32).T, int(counts.sum())
+
+
+def _count_partials(tasks: Tasks, fold_ends: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
     """Per entry, the segment of its first partial state, and how many it has: 0 or less if one item covers it."""
     task, own = tasks.fields, tasks.own
     sizes, folding = task.rows // geometry.shape.group, task.folds.nonzero()[0]

@@ -35,7 +35,7 @@ def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
     tile, page = geometry.shape.tile, geometry.shape.page
     if batch.table is None or page is None or len(batch.keys) < 2:
         return None
-    if not (-batch.fresh % geometry.task_tokens * WORTHWHILE >= batch.fresh * (1 - WORTHWHILE)).any():
+    if not np.count_nonzero(-batch.fresh % geometry.task_tokens * WORTHWHILE >= batch.fresh * (1 - WORTHWHILE)):
         return None  # every request all but fills its own tiles of rows
     cached = batch.keys - batch.fresh
     first = np.maximum(cached - (geometry.reach - 1), 0) // tile
@@ -53,7 +53,7 @@ def find_sharing(batch: Batch, geometry: Geometry) -> Sharing | None:
     fresh, last_segments = batch.fresh[members], SEGMENT_OF[(batch.keys[members] - 1) // tile]
     count, budget = len(members), geometry.partial_budget * 3 // 4  # the rest is for splitting
     while count > 1:
-        runs = _runs(common[: count - 1], first[members].tolist(), fresh, geometry)
+        runs = _Tree(common[: count - 1], first[members].tolist(), fresh, geometry).find_runs()
         partials = sum(
             int(fresh[run.low : run.high] @ (last_segments[run.low : run.high] - (SEGMENT_OF[run.end - 1] - 1)))
             for run in runs
@@ -74,7 +74,8 @@ def _sort_by_pages(
     samples = (table[:, :: tile // page] if tile % page == 0 else table[:, np.arange(tiles) * tile // page]).tobytes()
     row = len(samples) // len(table)
     spans = zip(members.tolist(), first[members].tolist(), last[members].tolist())
-    members = np.array([r for *_, r in sorted((a, samples[r * row + 4 * a : r * row + 4 * b], r) for r, a, b in spans)])
+    keyed = [(low, samples[r * row + 4 * low : r * row + 4 * high], r) for r, low, high in spans]
+    members = np.array([request for _, _, request in sorted(keyed)])
 
     first, last = first[members], last[members]
     pages = table[members, : cdiv(tiles * tile, page)]
@@ -86,35 +87,53 @@ def _sort_by_pages(
     return members, np.where((first[1:] == first[:-1]) & (common > first[1:]), common, -1)
 
 
-def _runs(common: np.ndarray, first: list[int], fresh: np.ndarray, geometry: Geometry) -> list[Run]:
-    """Walk the tree of shared pages. It forks only at segment boundaries, which bounds its depth."""
-    forks = np.where(common < 0, -1, BOUNDS[SEGMENT_OF[common]]).tolist()
-    tokens_before, per_task, runs = [0, *fresh.cumsum().tolist()], geometry.task_tokens, []
+class _Tree:
+    """The tree of shared pages, over requests in the order of their pages. A node is a range of them.
 
-    def children(low: int, high: int, fork: int) -> list[tuple[int, int]]:
-        return list(pairwise([low, *(i + 1 for i in range(low, high - 1) if forks[i] == fork), high]))
+    It forks only at segment boundaries, which bounds its depth.
+    """
 
-    def tasks(groups: list[tuple[int, int]]) -> int:
-        return -sum([(tokens_before[low] - tokens_before[high]) // per_task for low, high in groups])
+    def __init__(self, common: np.ndarray, first_tiles: list[int], fresh: np.ndarray, geometry: Geometry) -> None:
+        self._common, self._first_tiles, self._geometry = common, first_tiles, geometry
+        self._forks = np.where(common < 0, -1, BOUNDS[SEGMENT_OF[common]]).tolist()  # of each request from the next
+        self._tokens_before = [0, *fresh.cumsum().tolist()]
+        self._runs: list[Run] = []
 
-    def walk(low: int, high: int, start: int) -> None:
-        fork = min(forks[low : high - 1])
-        groups = children(low, high, fork)
-        apart, together = tasks(groups), tasks([(low, high)])
+    def find_runs(self) -> list[Run]:
+        for low, high in self._children(0, len(self._forks) + 1, fork=-1):
+            if high - low > 1:
+                self._visit(low, high, start=self._first_tiles[low])
+        return self._runs
+
+    def _visit(self, low: int, high: int, start: int) -> None:
+        """Share what the node's requests have in common from tile `start` on, if that pays. Then its children."""
+        fork = min(self._forks[low : high - 1])
+        children = self._children(low, high, fork)
+        apart, together = self._count_tasks(children), self._count_tasks([(low, high)])
         if together <= WORTHWHILE * apart:
             if fork > start:
-                runs.append(Run(low, high, start, fork, start == first[low]))
+                self._add_run(low, high, start, fork)
                 start = fork
-            # Going on into the segment needs a second pass, which has to pay for its launch.
-            if len(groups) == high - low:
-                end = int(common[low : high - 1].min())
-                if (end - start) * (apart - together) * geometry.shape.kv_heads > SECOND_PASS_TILES * geometry.workers:
-                    runs.append(Run(low, high, start, end, start == first[low]))
-        for child_low, child_high in groups:
+            if len(children) == high - low:
+                self._share_into_segment(low, high, start, tasks_saved=apart - together)
+        for child_low, child_high in children:
             if child_high - child_low > 1:
-                walk(child_low, child_high, start)
+                self._visit(child_low, child_high, start)
 
-    for low, high in children(0, len(forks) + 1, -1):
-        if high - low > 1:
-            walk(low, high, first[low])
-    return runs
+    def _share_into_segment(self, low: int, high: int, start: int, tasks_saved: int) -> None:
+        """That needs a second pass, which has to pay for its launch."""
+        end = int(self._common[low : high - 1].min())
+        tiles_saved = (end - start) * tasks_saved * self._geometry.shape.kv_heads
+        if tiles_saved > SECOND_PASS_TILES * self._geometry.workers:
+            self._add_run(low, high, start, end)
+
+    def _add_run(self, low: int, high: int, start: int, end: int) -> None:
+        self._runs.append(Run(low=low, high=high, start=start, end=end, folds=start == self._first_tiles[low]))
+
+    def _children(self, low: int, high: int, fork: int) -> list[tuple[int, int]]:
+        edges = [after for after, each in enumerate(self._forks[low : high - 1], low + 1) if each == fork]
+        return list(pairwise([low, *edges, high]))
+
+    def _count_tasks(self, nodes: list[tuple[int, int]]) -> int:
+        before, per_task = self._tokens_before, self._geometry.task_tokens
+        return sum([cdiv(before[high] - before[low], per_task) for low, high in nodes])

@@ -24,52 +24,93 @@ class Tasks(NamedTuple):
     positions: np.ndarray
 
 
+class _Requests(NamedTuple):
+    """An array for each field, in the order of the entries."""
+
+    number: np.ndarray
+    first_entry: np.ndarray
+    fresh: np.ndarray
+    keys: np.ndarray
+
+
 def make_tasks(batch: Batch, geometry: Geometry, sharing: Sharing | None) -> Tasks:
     """Entries follow `sharing.order`, so that the tokens of a shared run lie together."""
-    if sharing:
-        request, fresh, keys = sharing.order, batch.fresh[sharing.order], batch.keys[sharing.order]
-        edges = np.concatenate([[0], fresh.cumsum()])
-    else:
-        request, fresh, keys, edges = np.arange(len(batch.keys)), batch.fresh, batch.keys, batch.starts
-    entries, first_entry, cached = np.arange(edges[-1], dtype=np.int32), edges[:-1], keys - fresh
-    tokens = entries + (batch.starts[request] - first_entry).astype(np.int32).repeat(fresh) if sharing else entries
-    positions = entries + (cached - first_entry).astype(np.int32).repeat(fresh)
+    order = sharing.order if sharing else np.arange(len(batch.keys))
+    fresh = batch.fresh[order]
+    requests = _Requests(number=order, first_entry=fresh.cumsum() - fresh, fresh=fresh, keys=batch.keys[order])
+    entries = np.arange(batch.starts[-1], dtype=np.int32)
 
-    records = _own_tasks(np.array([request, first_entry, fresh, keys]), geometry)
+    def count_from(first_values: np.ndarray) -> np.ndarray:
+        return entries + (first_values - requests.first_entry).astype(np.int32).repeat(fresh)
+
+    records = _own_tasks(requests, geometry)
     own = records.shape[1]
     if sharing:
-        records = _with_shared_tasks(records, sharing, edges.tolist(), cached.tolist(), keys.tolist(), geometry)
-    return Tasks(records, Item(*records), own, tokens, positions)
+        records = _with_shared_tasks(records, sharing, requests, geometry)
+    tokens = count_from(batch.starts[order]) if sharing else entries
+    return Tasks(records, Item(*records), own=own, tokens=tokens, positions=count_from(requests.keys - fresh))
 
 
-def _own_tasks(requests: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """Over all of their rows' keys. `requests` has the rows request, first entry, fresh tokens and keys."""
+def _own_tasks(requests: _Requests, geometry: Geometry) -> np.ndarray:
+    """Each request's tiles of rows, over all of their keys."""
     shape, per_task = geometry.shape, geometry.task_tokens
-    counts = cdiv(requests[2], per_task)
-    request, first_entry, fresh, keys = requests.repeat(counts, 1)
-    offset = (np.arange(len(request)) - (counts.cumsum() - counts).repeat(counts)) * per_task
-    size, cached = np.minimum(fresh - offset, per_task), keys - fresh
-    low, zero, one = cached + offset, np.zeros_like(size), np.ones_like(size)
-    start, end, mask_until, mask_from = tile_span(low, low + size - 1, keys, geometry.reach, shape.causal, shape.tile)
-    tiles = start, end, mask_until, mask_from, cached - (geometry.reach - 1), keys
-    task = Item(first_entry + offset, size * shape.group, zero, request, *tiles, zero, one, zero, one)
+    counts = cdiv(requests.fresh, per_task)
+    owner = _Requests(*np.array(requests).repeat(counts, 1))
+    offset = (np.arange(len(owner.number)) - (counts.cumsum() - counts).repeat(counts)) * per_task
+    tokens = np.minimum(owner.fresh - offset, per_task)
+    cached = owner.keys - owner.fresh
+    low = cached + offset
+    span = tile_span(low, low + tokens - 1, owner.keys, geometry.reach, shape.causal, shape.tile)
+    zeros = np.zeros(len(tokens), np.int64)
+    ones = zeros + 1
+    task = Item(
+        first_entry=owner.first_entry + offset,
+        rows=tokens * shape.group,
+        head=zeros,
+        request=owner.number,
+        start=span.start,
+        end=span.end,
+        mask_until=span.mask_until,
+        mask_from=span.mask_from,
+        first_key=cached - (geometry.reach - 1),
+        keys=owner.keys,
+        segment=zeros,
+        folds=ones,
+        resumes=zeros,
+        whole=ones,
+    )
     return np.array(task, np.int32)
 
 
-def _with_shared_tasks(
-    own: np.ndarray, sharing: Sharing, edges: list[int], cached: list[int], keys: list[int], geometry: Geometry
-) -> np.ndarray:
-    """Add each run's tasks, and make its requests' own start where it ends. The lists follow `sharing.order`."""
-    shape, per_task, shared = geometry.shape, geometry.task_tokens, []
-    own_edges = own[COLUMN.first_entry].searchsorted(edges).tolist()
-    for low, high, start, end, folds in sharing.runs:
-        members = own[:, own_edges[low] : own_edges[high]]
-        members[COLUMN.start], members[COLUMN.folds], members[COLUMN.whole] = end, 0, 0
+def _with_shared_tasks(own: np.ndarray, sharing: Sharing, requests: _Requests, geometry: Geometry) -> np.ndarray:
+    """Add each run's tasks, and make its requests' own start where it ends."""
+    shape, per_task = geometry.shape, geometry.task_tokens
+    entry_edges = [0, *(requests.first_entry + requests.fresh).tolist()]
+    own_edges = own[COLUMN.first_entry].searchsorted(entry_edges).tolist()
+    cached, keys = (requests.keys - requests.fresh).tolist(), requests.keys.tolist()
+    shared: list[int] = []
+    for run in sharing.runs:
+        members = own[:, own_edges[run.low] : own_edges[run.high]]
+        members[COLUMN.start] = run.end
+        members[COLUMN.folds] = members[COLUMN.whole] = 0
         # Every row sees up to the run's end, so only the window masks anything.
-        earliest, latest = min(cached[low:high]), max(keys[low:high]) - 1
-        mask_until = tile_span(earliest, latest, 0, geometry.reach, True, shape.tile)[2]
-        tiles = start, end, mask_until, end, earliest - (geometry.reach - 1), end * shape.tile
-        for first in range(edges[low], edges[high], per_task):
-            rows = min(edges[high] - first, per_task) * shape.group
-            shared.append(Item(first, rows, 0, int(sharing.order[low]), *tiles, 0, folds, 0, 0))
-    return np.concatenate([own, np.array(shared, np.int32).T], 1)
+        earliest, latest = min(cached[run.low : run.high]), max(keys[run.low : run.high]) - 1
+        mask_until = tile_span(earliest, latest, 0, geometry.reach, True, shape.tile).mask_until
+        for first_entry in range(entry_edges[run.low], entry_edges[run.high], per_task):
+            shared += Item(
+                first_entry=first_entry,
+                rows=min(entry_edges[run.high] - first_entry, per_task) * shape.group,
+                head=0,
+                request=int(requests.number[run.low]),
+                start=run.start,
+                end=run.end,
+                mask_until=mask_until,
+                mask_from=run.end,
+                first_key=earliest - (geometry.reach - 1),
+                keys=run.end * shape.tile,
+                segment=0,
+                folds=run.folds,
+                resumes=0,
+                whole=0,
+            )
+    return np.concatenate([own, np.array(shared, np.int32).reshape(-1, len(COLUMN)).T], 1)
