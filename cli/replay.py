@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from prefixattn.replay import ROUTINGS, SHAPES, Setting, Shape, model_shape, read_trace, replay
+from prefixattn.replay import ROUTINGS, SHAPES, ModelShape, Setting, model_shape, read_trace, replay
 from prefixattn.replay.report import label, print_tables, to_json
 from prefixattn.replay.trace import TIME_UNITS
 
@@ -57,7 +57,7 @@ def _quantity(option: str, text: str, units: Mapping[str, float]) -> float | Non
     return float(found[1]) * scales[found[2]]
 
 
-def _capacity(text: str, shape: Shape | None, element_bytes: int) -> int | None:
+def _capacity(text: str, shape: ModelShape | None, element_bytes: int) -> int | None:
     amount = _quantity("--capacity", text, TOKENS | BYTES)
     if amount is None:
         return None

@@ -3,8 +3,8 @@
 Neither waits for the device, so the values of lengths and page numbers are checked in CPU tensors only.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,35 @@ from prefixattn.ops.checks.batch import INT32, check_pages, check_pool, read_bat
 from prefixattn.ops.checks.tensors import FLOATS, FP8, check_tensor
 
 _CACHE_DTYPES = (*FLOATS, FP8)
+_VARLEN_UNSUPPORTED = {
+    "q_v": None,
+    "dropout_p": 0,
+    "return_attn_probs": False,
+    "output_scale": None,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+    "cp_tot_seqused_k": None,
+    "mask_mod": None,
+    "block_sparse_tensors": None,
+    "aux_tensors": None,
+    "aux_tensor_leading_dims": None,
+    "dynamic_causal": None,
+    "gather_kv_indices": None,
+    "gather_kv_valid_length": None,
+}
+_KVCACHE_UNSUPPORTED = {
+    "qv": None,
+    "rotary_cos": None,
+    "rotary_sin": None,
+    "rotary_seqlens": None,
+    "attention_chunk": 0,
+}
 
 
-def _refuse(**arguments: object) -> None:
-    """Each argument is None unless the caller asked for what it stands for."""
-    for name, value in arguments.items():
-        if value is not None:
+def _refuse(arguments: dict[str, Any], unsupported: Mapping[str, object]) -> None:
+    """`unsupported` has the one value that each of those arguments may have, besides None."""
+    for name, default in unsupported.items():
+        if arguments[name] is not None and (default is None or arguments[name] != default):
             raise NotImplementedError(f"prefixattn cannot honour {name}: leave it at its default")
 
 
@@ -69,6 +92,29 @@ def _check_starts(name: str, starts: Tensor, rows: Tensor, requests: int | None 
     _check_range(name, starts[1:], starts[:-1], len(rows), f"never decrease, and end within the {len(rows)} tokens")
 
 
+def _varlen_keys(
+    k: Tensor, v: Tensor, cu_seqlens_k: Tensor | None, seqused_k: Tensor | None, table: Tensor | None, requests: int
+) -> dict[str, Any]:
+    """Paged or packed keys, as the arguments of `paged_attention`."""
+    if cu_seqlens_k is None:
+        if seqused_k is None:
+            raise ValueError("the lengths of the keys are missing: pass seqused_k or cu_seqlens_k")
+        return {"k_cache": k, "v_cache": v, "seqused_k": seqused_k, "block_table": table}
+    if table is not None:
+        raise ValueError("block_table goes with seqused_k, not with cu_seqlens_k")
+    check_tensor("k", k, ["keys", "kv_heads", "dim"], _CACHE_DTYPES)
+    check_tensor("v", v, k.shape, [k.dtype])
+    _check_starts("cu_seqlens_k", cu_seqlens_k, k, requests)
+    # A dense cache whose pages all are the whole buffer. Each request starts at its own slot.
+    return {
+        "k_cache": k.expand(requests, *k.shape),
+        "v_cache": v.expand(requests, *v.shape),
+        "seqused_k": cu_seqlens_k.diff() if seqused_k is None else seqused_k,
+        "block_table": None,
+        "first_slot": cu_seqlens_k[:-1],
+    }
+
+
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -116,47 +162,15 @@ def flash_attn_varlen_func(
 
     Returns the output, or with `return_softmax_lse` also the log-sum-exp, float32 [q_heads, tokens].
     """
-    _refuse(
-        q_v=q_v,
-        dropout_p=dropout_p or None,
-        return_attn_probs=return_attn_probs or None,
-        output_scale=output_scale,
-        cp_world_size=cp_world_size != 1 or None,
-        cp_rank=cp_rank or None,
-        cp_tot_seqused_k=cp_tot_seqused_k,
-        mask_mod=mask_mod,
-        block_sparse_tensors=block_sparse_tensors,
-        aux_tensors=aux_tensors,
-        aux_tensor_leading_dims=aux_tensor_leading_dims,
-        dynamic_causal=dynamic_causal,
-        gather_kv_indices=gather_kv_indices,
-        gather_kv_valid_length=gather_kv_valid_length,
-    )
+    _refuse(locals(), _VARLEN_UNSUPPORTED)
     options = _options((q, k, v), (q_descale, k_descale, v_descale), causal, window_size, softcap)
-    if cu_seqlens_k is not None:
-        if block_table is not None:
-            raise ValueError("block_table goes with seqused_k, not with cu_seqlens_k")
-        check_tensor("k", k, ["keys", "kv_heads", "dim"], _CACHE_DTYPES)
-        check_tensor("v", v, k.shape, [k.dtype])
-        requests = len(cu_seqlens_q) - 1
-        _check_starts("cu_seqlens_k", cu_seqlens_k, k, requests)
-        # A dense cache whose pages all are the whole buffer. Each request starts at its own slot.
-        k, v = k.expand(requests, *k.shape), v.expand(requests, *v.shape)
-        options["first_slot"] = cu_seqlens_k[:-1]
-        seqused_k = cu_seqlens_k.diff() if seqused_k is None else seqused_k
-    elif seqused_k is None:
-        raise ValueError("the lengths of the keys are missing: pass seqused_k or cu_seqlens_k")
-    result = paged_attention(
-        *(q, k, v, cu_seqlens_q, seqused_k, block_table),
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        softmax_scale=softmax_scale,
-        sinks=None if s_aux is None else s_aux.float(),
-        alibi_slopes=_per_head("alibi_slopes", alibi_slopes),
-        out=out,
-        return_lse=return_softmax_lse,
-        **options,
-    )
+    options |= _varlen_keys(k, v, cu_seqlens_k, seqused_k, block_table, len(cu_seqlens_q) - 1)
+    options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k, "softmax_scale": softmax_scale}
+    options |= {
+        "sinks": None if s_aux is None else s_aux.float(),
+        "alibi_slopes": _per_head("alibi_slopes", alibi_slopes),
+    }
+    result = paged_attention(q, cu_seqlens_q=cu_seqlens_q, out=out, return_lse=return_softmax_lse, **options)
     return (result[0], result[1].mT.contiguous()) if return_softmax_lse else result
 
 
@@ -194,6 +208,68 @@ def _slot_mapping(starts: Tensor, tokens: int, cached: Tensor, table: Tensor | N
     inside = column.clamp(0, 0 if table is None else table.shape[1] - 1)
     page = request if table is None else table[request, inside].long()
     return torch.where((column == inside) & (token < starts[-1]), page * page_size + slot % page_size, -1)
+
+
+class _Cache(NamedTuple):
+    k: Tensor
+    v: Tensor
+    table: Tensor | None
+
+    @property
+    def slots(self) -> int:
+        """Of one request."""
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
+
+
+def _check_appending(k: Tensor | None, v: Tensor | None, starts: Tensor | None, cache_seqlens: object) -> None:
+    if (k is None) != (v is None) or (k is None and starts is not None):
+        raise ValueError("k and v go together, and cu_seqlens_k_new needs both")
+    if k is not None and cache_seqlens is None:
+        raise ValueError("appending k and v needs cache_seqlens, which says where they go")
+
+
+def _cached_lengths(
+    cache: _Cache, starts: Tensor, used: int | Tensor | None, leftpad: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each request's slots in use, and the keys among them."""
+    requests = len(starts) - 1
+    if not isinstance(used, Tensor):
+        used = starts.new_full((requests,), cache.slots if used is None else used)
+    check_tensor("cache_seqlens", used, [requests], INT32, starts.device)
+    _check_range("cache_seqlens", used, 0, cache.slots, f"lie within a request's {cache.slots} slots")
+    if leftpad is None:
+        return used, used.contiguous()
+    check_tensor("cache_leftpad", leftpad, [requests], INT32, starts.device)
+    _check_range("cache_leftpad", leftpad, 0, used, "lie between 0 and cache_seqlens")
+    return used, used - leftpad
+
+
+def _append(
+    cache: _Cache,
+    new: tuple[Tensor, Tensor, Tensor | None],
+    queries: tuple[Tensor, Tensor],
+    used: Tensor,
+    keys: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    """Write new keys and values after the `used` slots, and return the requests' counts of keys with them."""
+    (k, v, cu_seqlens_k_new), (rows, starts), page_size = new, queries, cache.k.shape[1]
+    check_tensor("v", v, k.shape, FLOATS)
+    k, new_starts = _packed("k", k, "cu_seqlens_k_new", cu_seqlens_k_new, len(used))
+    counts = new_starts.diff()
+    _check_range("cache_seqlens", used, 0, cache.slots - counts, f"leave room for k in a request's {cache.slots} slots")
+    keys = keys + counts
+    # What attention would refuse must be refused before the cache changes. With no queries, it only checks.
+    paged_attention(rows[:0], cache.k, cache.v, torch.zeros_like(starts), keys, cache.table, **options)
+    for reader in (starts, new_starts) if rows.is_cpu else ():
+        batch = read_batch(reader, keys, cache.table, options["causal"])
+        first_slot = None if options["first_slot"] is None else options["first_slot"].numpy()
+        check_pool(check_pages(batch, page_size, options["window"], first_slot), len(cache.k))
+    slot_mapping = _slot_mapping(new_starts, len(k), used, cache.table, page_size)
+    write_kv(
+        k, v.flatten(0, -3), cache.k, cache.v, slot_mapping, k_scale=options["k_scale"], v_scale=options["v_scale"]
+    )
+    return keys
 
 
 def flash_attn_with_kvcache(
@@ -238,53 +314,19 @@ def flash_attn_with_kvcache(
     Returns the output, shaped like q, or with `return_softmax_lse` also the log-sum-exp, float32
     [requests, q_heads, tokens], or [q_heads, tokens] if q is packed.
     """
-    _refuse(
-        qv=qv,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_seqlens=rotary_seqlens,
-        attention_chunk=attention_chunk or None,
-    )
-    if (k is None) != (v is None) or (k is None and cu_seqlens_k_new is not None):
-        raise ValueError("k and v go together, and cu_seqlens_k_new needs both")
-    if k is not None and cache_seqlens is None:
-        raise ValueError("appending k and v needs cache_seqlens, which says where they go")
+    _refuse(locals(), _KVCACHE_UNSUPPORTED)
+    _check_appending(k, v, cu_seqlens_k_new, cache_seqlens)
     options = _options((q, k_cache, v_cache), (q_descale, k_descale, v_descale), causal, window_size, softcap)
     options |= {"softmax_scale": softmax_scale, "first_slot": cache_leftpad}
     rows, starts = _packed("q", q, "cu_seqlens_q", cu_seqlens_q)
     check_tensor("k_cache", k_cache, ["pages", "page_size", "kv_heads", "dim"], _CACHE_DTYPES, q.device)
-    requests, page_size = len(starts) - 1, k_cache.shape[1]
-    table = _table(page_table, cache_batch_idx, k_cache, requests)
-    slots = page_size * (1 if table is None else table.shape[1])
-
-    if not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = starts.new_full((requests,), slots if cache_seqlens is None else cache_seqlens)
-    check_tensor("cache_seqlens", cache_seqlens, [requests], INT32, q.device)
-    _check_range("cache_seqlens", cache_seqlens, 0, slots, f"lie within a request's {slots} slots")
-    keys = cache_seqlens.contiguous()
-    if cache_leftpad is not None:
-        check_tensor("cache_leftpad", cache_leftpad, [requests], INT32, q.device)
-        _check_range("cache_leftpad", cache_leftpad, 0, cache_seqlens, "lie between 0 and cache_seqlens")
-        keys = keys - cache_leftpad
-
+    cache = _Cache(k_cache, v_cache, _table(page_table, cache_batch_idx, k_cache, len(starts) - 1))
+    used, keys = _cached_lengths(cache, starts, cache_seqlens, cache_leftpad)
     if k is not None and v is not None:
-        check_tensor("v", v, k.shape, FLOATS)
-        k, new_starts = _packed("k", k, "cu_seqlens_k_new", cu_seqlens_k_new, requests)
-        new = new_starts.diff()
-        _check_range("cache_seqlens", cache_seqlens, 0, slots - new, f"leave room for k in a request's {slots} slots")
-        keys = keys + new
-        # What attention would refuse must be refused before the cache changes. With no queries, it only checks.
-        paged_attention(rows[:0], k_cache, v_cache, torch.zeros_like(starts), keys, table, **options)
-        for reader in (starts, new_starts) if q.is_cpu else ():
-            batch = read_batch(reader, keys, table, options["causal"])
-            first_slot = None if cache_leftpad is None else cache_leftpad.numpy()
-            check_pool(check_pages(batch, page_size, options["window"], first_slot), len(k_cache))
-        slot_mapping = _slot_mapping(new_starts, len(k), cache_seqlens, table, page_size)
-        scales = {name: options[name] for name in ("k_scale", "v_scale")}
-        write_kv(k, v.flatten(0, -3), k_cache, v_cache, slot_mapping, **scales)
+        keys = _append(cache, (k, v, cu_seqlens_k_new), (rows, starts), used, keys, options)
 
     options |= {"max_seqlen_q": max_seqlen_q if q.ndim == 3 else q.shape[1], "return_lse": return_softmax_lse}
-    result = paged_attention(rows, k_cache, v_cache, starts, keys, table, **options)
+    result = paged_attention(rows, k_cache, v_cache, starts, keys, cache.table, **options)
     if return_softmax_lse:
         return result[0].view(q.shape), result[1].view(q.shape[:-1]).mT.contiguous()
     return result.view(q.shape)

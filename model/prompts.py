@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from prefixattn.chat import check_messages, encode_text, render_chat
+
 Tokens = NDArray[np.int32]
 Prompt = str | Sequence[int] | NDArray[np.integer] | Tensor | Sequence[Mapping[str, Any]]
 
@@ -23,7 +25,10 @@ class Codec:
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             if not opens:
                 raise ValueError(f"{name} must be text or token ids, got chat messages")
-            return self.encode(name, self._render(name, prompt, closes), opens=False)
+            check_messages(name, prompt)
+            self._require_tokenizer(name)
+            text = render_chat(self._tokenizer, name, prompt, add_generation_prompt=closes)
+            return self.encode(name, text, opens=False)
         ids = self._tokenize(name, prompt, opens) if isinstance(prompt, str) else prompt
         if not isinstance(ids, Sequence | np.ndarray | Tensor) or getattr(ids, "ndim", 1) != 1:
             raise ValueError(
@@ -48,19 +53,6 @@ class Codec:
             return None
         return self._tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    def _render(self, name: str, messages: Sequence[Any], add_generation_prompt: bool) -> str:
-        self._require_tokenizer(name)
-        from jinja2 import TemplateError
-
-        if not all(isinstance(each, Mapping) and "role" in each for each in messages):
-            raise ValueError(f"every chat message of {name} must be a dict with a 'role'")
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=add_generation_prompt, tokenize=False
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the model's chat template refuses {name}: {error}") from error
-
     def _tokenize(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
         self._require_tokenizer(name)
         # Tokenizing takes about a second for each megabyte, so text that cannot fit is refused by its length.
@@ -68,11 +60,7 @@ class Codec:
             raise ValueError(
                 f"{name} has {len(text):,} characters, too many for the model's context of {self._context:,} tokens"
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{name} is not valid Unicode: {error}") from error
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return encode_text(self._tokenizer, name, text, add_special_tokens=add_special_tokens)
 
     @functools.cached_property
     def _longest_token(self) -> int:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from .report import causes_seen, cost_shares, headline, label, spaced
-from .simulate import Result
+from .simulate import ReplayResult
 from .trace import Trace
 
 # Grey where no cache could have helped, warm where another setting would.
@@ -24,7 +24,7 @@ _COLORS = {
 }
 
 
-def draw(trace: Trace, results: Sequence[Result]) -> Figure:
+def draw(trace: Trace, results: Sequence[ReplayResult]) -> Figure:
     figure = Figure(figsize=(12, 2.4 + 0.45 * len(results)), dpi=120, layout="constrained")
     figure.suptitle(headline(trace, results), parse_math=False)
     tokens, costs = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))

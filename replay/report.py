@@ -10,7 +10,7 @@ from rich.table import Column
 from prefixattn.cache import PRICES
 from prefixattn.tables import plain_console, print_table
 
-from .simulate import CAUSES, Result, Setting
+from .simulate import CAUSES, ReplayResult, Setting
 from .trace import Trace
 
 
@@ -36,21 +36,21 @@ def label(setting: Setting) -> str:
     return ", ".join(parts)
 
 
-def headline(trace: Trace, results: Sequence[Result]) -> str:
+def headline(trace: Trace, results: Sequence[ReplayResult]) -> str:
     span = "" if trace.seconds is None else f" over {trace.seconds:,.1f} s"
     return f"{trace.name}: {len(trace.requests):,} requests{span}, {results[0].usage.prompt_tokens:,} input tokens"
 
 
-def causes_seen(results: Sequence[Result]) -> list[str]:
+def causes_seen(results: Sequence[ReplayResult]) -> list[str]:
     return [cause for cause in CAUSES if any(result.lost[cause] for result in results)]
 
 
-def cost_shares(result: Result) -> dict[str, float]:
+def cost_shares(result: ReplayResult) -> dict[str, float]:
     """The input's cost under each price, as a share of its cost with no cache."""
     return {name: cost / result.usage.prompt_tokens for name, cost in result.input_cost.items()}
 
 
-def print_tables(trace: Trace, results: Sequence[Result]) -> None:
+def print_tables(trace: Trace, results: Sequence[ReplayResult]) -> None:
     console = plain_console()
 
     def show(title: str, headers: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
@@ -72,7 +72,7 @@ def print_tables(trace: Trace, results: Sequence[Result]) -> None:
             console.print(f"\nReuses at which the {spaced(name)} pays off: {price.break_even_reuses}")
 
 
-def to_json(trace: Trace, results: Sequence[Result]) -> dict[str, Any]:
+def to_json(trace: Trace, results: Sequence[ReplayResult]) -> dict[str, Any]:
     return {
         "trace": {"name": trace.name, "requests": len(trace.requests), "seconds": trace.seconds},
         "prices": {

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     layers: int
     kv_heads: int
     head_dim: int
@@ -14,14 +14,14 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "llama-3-8b": Shape(32, 8, 128, 32),
-    "llama-3-70b": Shape(80, 8, 128, 64),
-    "qwen2.5-7b": Shape(28, 4, 128, 28),
-    "smollm2-135m": Shape(30, 3, 64, 9),
+    "llama-3-8b": ModelShape(32, 8, 128, 32),
+    "llama-3-70b": ModelShape(80, 8, 128, 64),
+    "qwen2.5-7b": ModelShape(28, 4, 128, 28),
+    "smollm2-135m": ModelShape(30, 3, 64, 9),
 }
 
 
-def model_shape(name: str) -> Shape:
+def model_shape(name: str) -> ModelShape:
     """A built-in shape, or that in the config.json of a Hugging Face model or folder."""
     if name.lower() in SHAPES:
         return SHAPES[name.lower()]
@@ -35,7 +35,7 @@ def model_shape(name: str) -> Shape:
     heads = getattr(config, "num_attention_heads", None)
     if not heads or getattr(config, "kv_lora_rank", None) or getattr(config, "multi_query", False):
         raise ValueError(f"model {name!r} does not give its cache as layers, KV heads and a head dim")
-    return Shape(
+    return ModelShape(
         config.num_hidden_layers,
         getattr(config, "num_key_value_heads", None) or heads,
         getattr(config, "head_dim", None) or config.hidden_size // heads,

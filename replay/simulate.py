@@ -8,7 +8,7 @@ from prefixattn.cache import PRICES, CachePolicy, PoolFullError, PrefixCache, Pr
 from prefixattn.cache.checks import check_ttl
 from prefixattn.counts import cdiv, check_count
 
-from .trace import Request, Trace
+from .trace import LoggedRequest, Trace
 
 ROUTINGS = ("prefix-affinity", "round-robin")
 OTHER_INSTANCE, TOO_LARGE = "other_instance", "too_large"
@@ -45,7 +45,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Result:
+class ReplayResult:
     """`lost` is uncached input tokens by cause. Costs are by price, in units of one plain input token."""
 
     setting: Setting
@@ -65,8 +65,8 @@ def replay(
     setting: Setting | None = None,
     *,
     prices: Mapping[str, Price] = PRICES,
-    progress: Callable[[Iterable[Request]], Iterable[Request]] = iter,
-) -> Result:
+    progress: Callable[[Iterable[LoggedRequest]], Iterable[LoggedRequest]] = iter,
+) -> ReplayResult:
     setting = setting or Setting()
     cluster = _Cluster(trace, setting)
     total, lost, costs = Usage(), Counter[str](), dict.fromkeys(prices, 0.0)
@@ -78,7 +78,7 @@ def replay(
             costs[name] += price.input_cost(usage)
     output = Usage(completion_tokens=total.completion_tokens)
     with_output = {name: costs[name] + price.cost(output) for name, price in prices.items()}
-    return Result(setting, total, {cause: lost[cause] for cause in CAUSES}, costs, with_output, cluster.loads)
+    return ReplayResult(setting, total, {cause: lost[cause] for cause in CAUSES}, costs, with_output, cluster.loads)
 
 
 class _Cluster:
@@ -97,7 +97,7 @@ class _Cluster:
         self._caches = [PrefixCache(pages, page_size, policy) for _ in range(setting.instances)]
         self.loads = [0] * setting.instances
 
-    def serve(self, request: Request) -> tuple[Usage, Mapping[str, int]]:
+    def serve(self, request: LoggedRequest) -> tuple[Usage, Mapping[str, int]]:
         self._now = request.seconds or 0.0
         ids, length, block = request.ids, request.input_length, self._block
         matches = [cache.lookup(ids, tenant=request.tenant) for cache in self._caches] if len(self.loads) > 1 else [0]

@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefixattn.cache.checks import check_tenant, pack_tokens
+from prefixattn.chat import check_messages, encode_text, render_chat
 from prefixattn.counts import check_count
 
 PROMPT_FIELDS = ("hash_ids", "token_ids", "input_ids", "prompt_token_ids", "messages", "prompt")
 TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
-class Request(NamedTuple):
+class LoggedRequest(NamedTuple):
     seconds: float | None
     tenant: str | None
     ids: array  # one for each token, or for each block of a Mooncake trace
@@ -34,7 +35,7 @@ class Trace:
     """Requests in order of time. `block_size` is the tokens that one id stands for."""
 
     name: str
-    requests: list[Request]
+    requests: list[LoggedRequest]
     block_size: int
 
     @property
@@ -101,7 +102,7 @@ class _Parser:
 
         return AutoTokenizer.from_pretrained(self._tokenizer_name, trust_remote_code=False)
 
-    def parse(self, row: Any) -> Request:
+    def parse(self, row: Any) -> LoggedRequest:
         if not isinstance(row, dict):
             raise ValueError(f"expected a JSON object, got a {type(row).__name__}")
         # Data frames write an absent field as null, and then the column's integers as floats.
@@ -124,7 +125,7 @@ class _Parser:
             raise ValueError(f"{field} is empty")
         output_length = row.get("output_length", len(output))
         check_count("output_length", output_length)
-        return Request(self._seconds(row.get("timestamp")), tenant, ids, length, output, output_length)
+        return LoggedRequest(self._seconds(row.get("timestamp")), tenant, ids, length, output, output_length)
 
     def _seconds(self, stamp: Any) -> float | None:
         if stamp is None:
@@ -151,28 +152,20 @@ class _Parser:
     def _tokens(self, row: dict[str, Any], field: str) -> array:
         value = row.get(field, [])
         if isinstance(value, str) and field in ("prompt", "output"):
-            return self._encode(value, special=field == "prompt")
+            return self._encode(field, value, special=field == "prompt")
         try:
             return array("I", pack_tokens(value))
         except ValueError as error:
             raise ValueError(f"{field}: {error}") from None
 
-    def _encode(self, text: str, special: bool) -> array:
-        text.encode()  # a lone surrogate is a ValueError here, and an obscure TypeError in the tokenizer
-        return array("I", self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+    def _encode(self, field: str, text: str, special: bool) -> array:
+        return array("I", encode_text(self._tokenizer, field, text, add_special_tokens=special))
 
     def _chat(self, row: dict[str, Any]) -> array:
-        from jinja2 import TemplateError
-
-        messages = row["messages"]
-        if not isinstance(messages, list) or not all(isinstance(item, dict) and "role" in item for item in messages):
-            raise ValueError("messages must be a list of objects, each with a role")
-        if not messages:
+        check_messages("messages", row["messages"])
+        if not row["messages"]:
             return array("I")
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tools=row.get("tools"), add_generation_prompt=True, tokenize=False
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the tokenizer's chat template refuses these messages: {error}") from None
-        return self._encode(text, special=False)
+        text = render_chat(
+            self._tokenizer, "messages", row["messages"], add_generation_prompt=True, tools=row.get("tools")
+        )
+        return self._encode("messages", text, special=False)

@@ -16,9 +16,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from graph_on_cpu import Graph
 from tiny_llama import chat_checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from prefixattn import reference
 from prefixattn.bench.batches import Format, RequestSpec, make_table, own
@@ -66,22 +65,6 @@ def gpu(monkeypatch):
     """A GpuTimer on the CPU. A graph replays its ops into the same tensors, and an event reads a counter."""
     log, ticks = [], count()
 
-    class Graph(TorchDispatchMode):
-        def __init__(self):
-            super().__init__()
-            self.ops = []
-
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            self.ops.append((partial(op, *args, **kwargs or {}), op(*args, **kwargs or {}), op.is_view))
-            return self.ops[-1][1]
-
-        def replay(self):
-            log.append(self)
-            for call, results, is_view in self.ops:
-                for old, new in zip(tree_leaves(results), tree_leaves(call())):
-                    if isinstance(old, torch.Tensor) and not is_view:
-                        old.copy_(new)
-
     class Event:
         def __init__(self, enable_timing):
             assert enable_timing
@@ -95,7 +78,7 @@ def gpu(monkeypatch):
             return end.millis - self.millis
 
     stand_ins = {
-        "CUDAGraph": Graph,
+        "CUDAGraph": partial(Graph, allow_waits=True),  # the peers' stand-ins read lengths on the host
         "graph": lambda graph: graph,
         "Event": Event,
         "synchronize": lambda: log.append("synchronize"),

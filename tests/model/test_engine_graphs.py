@@ -2,36 +2,12 @@
 
 from unittest import mock
 
+import graph_on_cpu
 import pytest
 import torch
 from tiny_llama import ask, assert_same_bits, make_engine, tokens
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from prefixattn.model.engine import runner
-
-
-class Recording(TorchDispatchMode):
-    """As in a graph, a replay runs no Python around the ops, and keeps every tensor and number that they first got."""
-
-    def __init__(self, forward, device):
-        super().__init__()
-        self.calls = []
-        with self:
-            self.out = forward()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        out = op(*args, **kwargs or {})
-        assert all(leaf is None or torch.is_tensor(leaf) for leaf in tree_leaves(out)), f"{op} waits for the device"
-        self.calls.append((op, args, kwargs or {}, out))
-        return out
-
-    def __call__(self):
-        for op, args, kwargs, out in self.calls:
-            for kept, new in zip(tree_leaves(out), tree_leaves(op(*args, **kwargs))):
-                if kept is not None and kept.data_ptr() != new.data_ptr():
-                    kept.copy_(new)
-        return self.out
 
 
 @pytest.fixture(params=["hopper", "triton"])
@@ -43,7 +19,7 @@ def engines(request, device, monkeypatch):
     options = {"backend": request.param, "config": {"num_hidden_layers": 1}}
     graphed = make_engine(**options)
     if device.type == "cpu":
-        monkeypatch.setattr(runner, "capture", Recording)
+        monkeypatch.setattr(runner, "capture", graph_on_cpu.capture)
         graphed.runner.warm_up(16)
         graphed.runner.capture_graphs()
         assert graphed.runner.kv.isnan().all()

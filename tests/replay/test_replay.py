@@ -1,4 +1,4 @@
-"""Request logs through the cache, from the library and from the command line."""
+"""LoggedRequest logs through the cache, from the library and from the command line."""
 
 import gzip
 import json
@@ -12,7 +12,7 @@ import pytest
 from prefixattn.cache import Usage
 from prefixattn.cli.main import main
 from prefixattn.counts import cdiv
-from prefixattn.replay import SHAPES, Setting, Shape, model_shape, read_trace, replay
+from prefixattn.replay import SHAPES, ModelShape, Setting, model_shape, read_trace, replay
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_prompts_and_chats_use_the_named_tokenizer(write, tokenizer):
     trace = read_trace(path, tokenizer=tokenizer)
     assert [request.input_length for request in trace.requests] == [5, 10, 4]
     assert replay(trace).usage.cached_tokens == 6 + 3
-    with pytest.raises(ValueError, match="line 1: the tokenizer's chat template refuses"):
+    with pytest.raises(ValueError, match="line 1: the model's chat template refuses"):
         read_trace(write([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}]), tokenizer=tokenizer)
 
 
@@ -162,7 +162,7 @@ def test_a_windows_file_in_gzip_reads_the_same(write, conversations, tmp_path):
         (b'{"token_ids": [1], "timestamp": 5}', "every request has timestamp"),
         (b'{"hash_ids": [1], "input_length": 5}', "every request has hash_ids"),
         (b'{"prompt": "a"}', "--tokenizer"),
-        (b'{"messages": ["a"]}', "each with a role"),
+        (b'{"messages": ["a"]}', "each must be a dict with a 'role'"),
     ],
 )
 def test_a_bad_line_is_named_by_its_number_with_blank_lines_counted(tmp_path, line, message):
@@ -182,7 +182,7 @@ def test_a_shape_is_built_in_or_read_from_a_config(tmp_path):
     assert SHAPES["llama-3-8b"].tokens_in(2**30) == 8192
     config = {"num_hidden_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 256}
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "qwen2"}))
-    assert model_shape(str(tmp_path)) == Shape(3, 2, 32, 8)
+    assert model_shape(str(tmp_path)) == ModelShape(3, 2, 32, 8)
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "deepseek_v3"}))
     with pytest.raises(ValueError, match="does not give its cache"):
         model_shape(str(tmp_path))
