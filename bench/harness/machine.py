@@ -12,7 +12,7 @@ from typing import Any
 import cpuinfo
 import torch
 
-PACKAGES = ("prefixattn", "triton", "numpy", "vllm", "flashinfer-python")
+PACKAGES = ("prefixattn", "triton", "numba", "numpy", "transformers", "llama-cpp-python", "vllm", "flashinfer-python")
 
 
 def memory_bytes(on_gpu: bool) -> int:
