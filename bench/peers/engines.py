@@ -110,7 +110,7 @@ class Transformers:
 
     @torch.no_grad()
     def extend(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        return self._model(torch.tensor(tokens), past_key_values=self._cache, logits_to_keep=1).logits[-1, -1]
+        return self._model(torch.tensor(tokens), cache=self._cache, logits_to_keep=1).logits[-1, -1]
 
 
 class EngineImplementation(NamedTuple):
