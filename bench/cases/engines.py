@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = 2048
 HIT_TOKENS = 16
 MOST_ROUNDS = 7
-TOLERANCE = 0.15  # of the logits' spread; bfloat16 activations in 30 layers use about a third of it
+TOLERANCE = 0.15  # of the logits' spread; bfloat16 activations in 30 layers are off by about 0.02
 
 
 def engine_cases() -> list[Case]:
