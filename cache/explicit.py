@@ -21,7 +21,10 @@ class ExplicitPrefix:
 
 
 class Pin(NamedTuple):
+    """It is replaced whole, and its pages are held for as long as it is listed. So a rebuild can trust it."""
+
     prefix: ExplicitPrefix
+    tokens: bytes
     node: Node
     pages: Pages
 
@@ -59,21 +62,26 @@ class Pins:
         if name in self.of(tenant):
             raise ValueError(f"tenant {tenant!r} already has an explicit prefix {name!r}; refresh or delete it")
 
-    def add(self, tenant: str | None, prefix: ExplicitPrefix, node: Node) -> None:
-        self.check_unused(tenant, prefix.name)
-        pin = self._pins.setdefault(tenant, {})[prefix.name] = Pin(prefix, node, node.path_pages())
+    def add(self, tenant: str | None, prefix: ExplicitPrefix, tokens: bytes, node: Node) -> None:
         node.users += 1
-        self._tree.pool.hold(pin.pages)
-        self.refresh(tenant, prefix.name, None)
+        self._keep(tenant, self._renewed(prefix, None), tokens, node)
 
     def refresh(self, tenant: str | None, name: str, ttl: float | None) -> ExplicitPrefix:
         pin = self.get(tenant, name)
-        if ttl := ttl or pin.prefix.ttl:
-            expires_at = self._clock() + ttl
-            self._cancel_deadline(tenant, pin.prefix)
-            insort(self._deadlines, Deadline(expires_at, repr(tenant), name, tenant))
-            pin = self._pins[tenant][name] = pin._replace(prefix=replace(pin.prefix, ttl=ttl, expires_at=expires_at))
-        return pin.prefix
+        self._cancel_deadline(tenant, pin.prefix)
+        prefix = self._renewed(pin.prefix, ttl)
+        self._pins[tenant][name] = pin._replace(prefix=prefix)
+        self._set_deadline(tenant, prefix)
+        return prefix
+
+    def restore(self, roots: dict[str | None, Node]) -> None:
+        """Put every prefix into its tenant's new tree."""
+        self._deadlines = []
+        self._pins = {tenant: pins for tenant, pins in self._pins.items() if pins}
+        for tenant, pins in self._pins.items():
+            for pin in list(pins.values()):
+                node, _ = self._tree.restore(roots[tenant], pin.tokens, pin.prefix.tokens, pin.pages)
+                self._keep(tenant, pin.prefix, pin.tokens, node)
 
     def remove(self, tenant: str | None, name: str, reason: Reason) -> None:
         pin = self.get(tenant, name)
@@ -88,6 +96,19 @@ class Pins:
     def expire(self, now: float) -> None:
         while self._deadlines and (due := self._deadlines[0]).expires_at <= now:
             self.remove(due.tenant, due.name, Reason.EXPIRED)
+
+    def _keep(self, tenant: str | None, prefix: ExplicitPrefix, tokens: bytes, node: Node) -> None:
+        pin = self._pins.setdefault(tenant, {})[prefix.name] = Pin(prefix, tokens, node, node.path_pages())
+        self._tree.pool.hold(pin.pages)
+        self._set_deadline(tenant, prefix)
+
+    def _renewed(self, prefix: ExplicitPrefix, ttl: float | None) -> ExplicitPrefix:
+        ttl = ttl or prefix.ttl
+        return replace(prefix, ttl=ttl, expires_at=self._clock() + ttl) if ttl else prefix
+
+    def _set_deadline(self, tenant: str | None, prefix: ExplicitPrefix) -> None:
+        if prefix.expires_at is not None:
+            insort(self._deadlines, Deadline(prefix.expires_at, repr(tenant), prefix.name, tenant))
 
     def _cancel_deadline(self, tenant: str | None, prefix: ExplicitPrefix) -> None:
         if prefix.expires_at is not None:

@@ -1,12 +1,15 @@
 """One request's hold on its pages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from prefixattn.counts import check_count
 
 from .checks import TOKEN_BYTES, TokenIds, pack_tokens
 from .explicit import ExplicitPrefix, Pins
+from .guard import Guard
 from .misses import Miss
 from .policy import CachePolicy
 from .pool import NO_PAGES, Pages
@@ -30,7 +33,8 @@ class Tenant:
     tree: PrefixTree
     pins: Pins
     policy: CachePolicy
-    leases: set["Lease"] = field(default_factory=set)
+    guard: Guard
+    leases: dict["Lease", str | None]  # the open ones of all tenants
 
 
 class Placement(NamedTuple):
@@ -77,7 +81,8 @@ class Lease:
         self._prefix = prefix
         self._automatic = not prefix and tenant.policy.keeps(usage.prompt_tokens)
         self._twins: list[Pages] = []  # pages that another request published first, on the way to our node
-        tenant.leases.add(self)
+        self._published = 0  # how many tokens it has in the tree
+        tenant.leases[self] = tenant.name
 
     def __enter__(self) -> "Lease":
         return self
@@ -102,18 +107,15 @@ class Lease:
         most = min(len(self._tokens) // TOKEN_BYTES, len(self.pages) * tree.page_size)
         if length > most:
             raise ValueError(f"length is {length}, but the lease has tokens and room for {most}; extend or reserve")
-        if length > self.written and (self._automatic or self._prefix):
-            self._node, twins = tree.insert(self._node, self._tokens, length, self.pages, self._automatic)
-            if len(twins):
-                tree.pool.hold(twins)
-                self._twins.append(twins)
-            previous, self._partial_page = self._partial_page, NO_PAGES
-            if tree.is_partial(self._node):
-                self._partial_page = self._node.pages
-                tree.pool.hold(self._partial_page)
-            if len(previous):
-                tree.pool.unhold(previous)
-        self.written = length
+        with self._tenant.guard:
+            tree.pool.set_writer(self.stale_pages, self._tenant.root.tenant)
+            if length > self.written and (self._automatic or self._prefix):
+                previous = self._partial_page
+                self._move_to(*tree.insert(self._node, self._tokens, length, self.pages, self._automatic))
+                self._published = length
+                if len(previous):
+                    tree.pool.unhold(previous)
+            self.written = length
 
     def finish(self, completion_tokens: int = 0) -> Usage:
         """Releases the lease and counts the request, whose prompt must be published. An alert is raised last."""
@@ -123,25 +125,52 @@ class Lease:
             raise ValueError(f"only {self.written} of the prompt's {self.usage.prompt_tokens} tokens are published")
         tenant, usage = self._tenant, self.usage + Usage(completion_tokens=completion_tokens)
         if self._prefix:
-            tenant.pins.add(tenant.name, self._prefix, self._node)
-        self.release()
-        tenant.meter.count(usage, self.miss)
-        if not self._prefix:  # warming a prefix is meant to miss
-            tenant.meter.watch(usage, self.miss)
+            tenant.pins.check_unused(tenant.name, self._prefix.name)
+        with tenant.guard:
+            if self._prefix:
+                tenant.pins.add(tenant.name, self._prefix, bytes(self._tokens), self._node)
+            self._give_back()
+            tenant.meter.count(usage, self.miss)
+            alert = None if self._prefix else tenant.meter.watch(usage, self.miss)  # warming a prefix is meant to miss
+        if alert and tenant.policy.on_alert:
+            tenant.policy.on_alert(alert)
         return usage
 
     def release(self) -> None:
         """Gives the pages back and counts nothing. What was published stays cached. A second call does nothing."""
+        if self in self._tenant.leases:
+            with self._tenant.guard:
+                self._give_back()
+
+    def restore(self) -> None:
+        """For the cache's rebuild: hold the pages again, and put what was published into the tenant's new tree."""
+        tree, self._twins = self._tenant.tree, []
+        tree.pool.hold(self.pages)
+        node, twins = tree.restore(self._tenant.root, self._tokens, self._published, self.pages)
+        if self._published:
+            self._move_to(node, twins)
+        else:
+            self._node, self._partial_page = node, np.array([self.copy.source], np.int32) if self.copy else NO_PAGES
+            tree.pool.hold(self._partial_page)
+
+    def _move_to(self, node: Node, twins: Pages) -> None:
+        tree, self._node = self._tenant.tree, node
+        if len(twins):
+            tree.pool.hold(twins)
+            self._twins.append(twins)
+        self._partial_page = NO_PAGES
+        if tree.is_partial(node):
+            self._partial_page = node.pages
+            tree.pool.hold(node.pages)
+
+    def _give_back(self) -> None:
         tenant, node = self._tenant, self._node
-        if self not in tenant.leases:
-            return
-        now = tenant.policy.clock()
-        tenant.leases.remove(self)
+        del tenant.leases[self]
         node.users -= 1
         for pages in filter(len, self.held_pages):
             tenant.tree.pool.unhold(pages)
         if self._automatic:
-            tenant.tree.touch(node, now)
+            tenant.tree.touch(node, tenant.policy.clock())
         else:
             tenant.tree.prune(node, node.fate)
         self._tokens.clear()

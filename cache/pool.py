@@ -9,6 +9,7 @@ import numpy.typing as npt
 Pages: TypeAlias = npt.NDArray[np.int32]
 NO_PAGES: Pages = np.empty(0, np.int32)
 NOBODY = 0
+SEVERAL = -1  # the writer of a page that has changed hands, until its new holder has zeroed it
 
 
 def join(runs: Iterable[Pages]) -> Pages:
@@ -45,9 +46,11 @@ class PagePool:
         pages = np.array(self._free[: -count - 1 : -1], np.int32)
         del self._free[len(self._free) - count :]
         writers = self._writers[pages]
-        self._writers[pages], self.prompt_ends[pages] = tenant, 0
+        is_stale = (writers != NOBODY) & (writers != tenant)
+        self._writers[pages] = np.where(is_stale, SEVERAL, tenant)
+        self.prompt_ends[pages] = 0
         self.hold(pages)
-        return pages, pages[(writers != NOBODY) & (writers != tenant)]
+        return pages, pages[is_stale]
 
     def count_unheld(self, pages: Pages) -> int:
         return len(pages) - int(np.count_nonzero(self.holds[pages]))
@@ -71,11 +74,21 @@ class PagePool:
     def _collect(self, pages: Pages) -> None:
         self._free += pages[(self.holds[pages] | self._links[pages]) == 0].tolist()
 
-    def disown(self, tenant: int) -> Pages:
-        """Returns every page that `tenant` wrote last, for zeroing."""
-        pages = np.flatnonzero(self._writers == tenant).astype(np.int32)
-        self._writers[pages] = NOBODY
-        return pages
+    def written_by(self, tenant: int) -> Pages:
+        """Every page that may have `tenant`'s keys, but for those that a running request is about to zero."""
+        return np.flatnonzero((self._writers == tenant) | ((self._writers == SEVERAL) & (self.holds == 0))).astype(
+            np.int32
+        )
+
+    def set_writer(self, pages: Pages, tenant: int) -> None:
+        self._writers[pages] = tenant
+
+    def forget_needs(self) -> None:
+        """The first step of a rebuild. Once all links and holds are made again, `collect_all` is the last."""
+        self.holds[:] = self._links[:] = self.held = 0
+
+    def collect_all(self) -> None:
+        self._free = np.flatnonzero((self.holds | self._links) == 0)[::-1].tolist()
 
     def audit(self, linked: Pages, held: Pages) -> None:
         links, holds = (np.bincount(pages, minlength=len(self.holds)) for pages in (linked, held))

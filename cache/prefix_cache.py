@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from prefixattn.counts import cdiv, check_count
 
 from .checks import TOKEN_BYTES, TokenIds, check_tenant, check_ttl, pack_tokens
 from .explicit import ExplicitPrefix, Pins
+from .guard import Guard
 from .lease import Lease, Placement, Tenant
 from .misses import History, Miss, Reason
 from .policy import CachePolicy
@@ -42,16 +44,25 @@ class PrefixCache:
         self._pins = Pins(self._tree, self.policy.clock)
         self._tenants: dict[str | None, Tenant] = {}
         self._tenant_numbers = itertools.count(NOBODY + 1)
+        self._leases: dict[Lease, str | None] = {}  # those that are open, with their tenants
+        self._guard = Guard(self._rebuild)
 
     @property
     def used_pages(self) -> int:
         """Pages that are cached or leased, over all tenants."""
+        self._guard.check()
         return self._pool.used
 
     @property
     def held_pages(self) -> int:
         """Pages that leases and explicit prefixes keep from eviction, over all tenants."""
+        self._guard.check()
         return self._pool.held
+
+    @property
+    def leases(self) -> set[Lease]:
+        """Those that are neither finished nor released, over all tenants."""
+        return set(self._leases)
 
     def lookup(self, tokens: TokenIds, *, tenant: str | None = None) -> int:
         """How many leading tokens are cached, the last one included. It renews and counts nothing."""
@@ -80,11 +91,15 @@ class PrefixCache:
     def refresh_prefix(self, name: str, *, tenant: str | None = None, ttl: float | None = None) -> ExplicitPrefix:
         """Starts the lifetime again: `ttl` seconds, or as long as before."""
         check_ttl(ttl)
-        return self._pins.refresh(self._tenant(tenant).name, name, ttl)
+        self._pins.get(self._tenant(tenant).name, name)
+        with self._guard:
+            return self._pins.refresh(tenant, name, ttl)
 
     def delete_prefix(self, name: str, *, tenant: str | None = None) -> None:
         """Removes the prefix, except for tokens that a request or another prefix keeps cached."""
-        self._pins.remove(self._tenant(tenant).name, name, Reason.DELETED)
+        self._pins.get(self._tenant(tenant).name, name)
+        with self._guard:
+            self._pins.remove(tenant, name, Reason.DELETED)
 
     def list_prefixes(self, *, tenant: str | None = None) -> list[ExplicitPrefix]:
         """The tenant's explicit prefixes, oldest first."""
@@ -96,17 +111,25 @@ class PrefixCache:
     def expire(self) -> None:
         """Removes what has outlived its time. Each call that names a tenant does this first."""
         now = self.policy.clock()
-        self._pins.expire(now)
-        if self.policy.ttl is not None:
-            self._tree.expire(now - self.policy.ttl)
+        with self._guard:
+            self._pins.expire(now)
+            if self.policy.ttl is not None:
+                self._tree.expire(now - self.policy.ttl)
 
-    def drop_tenant(self, tenant: str | None) -> Pages:
-        """Forgets all about a tenant. Returns the pages to zero: each one that it wrote last, cached or long free."""
+    def drop_tenant(self, tenant: str | None, zero: Callable[[Pages], object] | None = None) -> Pages:
+        """Forgets all about a tenant. Returns the pages to zero: each one that it wrote last, cached or long free.
+
+        `zero` is called with them before the tenant is forgotten, so a call that was interrupted can be made again.
+        """
         owner = self._tenant(tenant)
         self._empty([owner], None)
         self._history.forget(owner.root.tenant)
+        pages = self._pool.written_by(owner.root.tenant)
+        if zero:
+            zero(pages)
+        self._pool.set_writer(pages, NOBODY)
         self._tenants.pop(tenant, None)
-        return self._pool.disown(owner.root.tenant)
+        return pages
 
     def clear(self) -> None:
         """Removes every prefix of every tenant, explicit ones too, as new weights require. Statistics stay."""
@@ -115,8 +138,9 @@ class PrefixCache:
 
     def audit(self) -> None:
         """Recounts every page, and raises AssertionError if one has leaked or is miscounted."""
+        self._guard.check()
         nodes = [node for owner in self._tenants.values() for node in owner.root.subtree()]
-        leased = [pages for owner in self._tenants.values() for lease in owner.leases for pages in lease.held_pages]
+        leased = [pages for lease in self._leases for pages in lease.held_pages]
         self._pool.audit(join(node.pages for node in nodes), join(leased + self._pins.pages()))
         self._tree.audit(nodes)
 
@@ -125,16 +149,40 @@ class PrefixCache:
         check_tenant(name)
         self.expire()
         return self._tenants.get(name) or Tenant(
-            name, Node(next(self._tenant_numbers)), Meter(name, self.policy), self._tree, self._pins, self.policy
+            name,
+            Node(next(self._tenant_numbers)),
+            Meter(name, self.policy),
+            self._tree,
+            self._pins,
+            self.policy,
+            self._guard,
+            self._leases,
         )
 
     def _empty(self, owners: list[Tenant], reason: Reason | None) -> None:
-        if any(owner.leases for owner in owners):
+        if not set(self._leases.values()).isdisjoint(owner.name for owner in owners):
             raise ValueError("requests are still running; finish or release them first")
-        for owner in owners:
-            for name in list(self._pins.of(owner.name)):
-                self._pins.remove(owner.name, name, Reason.CLEARED)
-            self._tree.clear(owner.root, reason)
+        with self._guard:
+            for owner in owners:
+                for name in list(self._pins.of(owner.name)):
+                    self._pins.remove(owner.name, name, Reason.CLEARED)
+                self._tree.clear(owner.root, reason)
+
+    def _rebuild(self) -> None:
+        """After a change that was cut short, the trees and the counts of pages may be anything.
+
+        Explicit prefixes and open leases know their own tokens and pages, so all is made again from those. What was
+        only cached automatically is lost. If this is cut short too, the next call starts it afresh.
+        """
+        self._pool.forget_needs()
+        self._tree.forget_uses()
+        for owner in self._tenants.values():
+            owner.root = Node(owner.root.tenant)
+            owner.meter.recount_window()
+        self._pins.restore({name: owner.root for name, owner in self._tenants.items()})
+        for lease in self._leases:
+            lease.restore()
+        self._pool.collect_all()
 
     def _lease(self, owner: Tenant, tokens: bytes, reserve: int, prefix: ExplicitPrefix | None) -> Lease:
         length = len(tokens) // TOKEN_BYTES
@@ -144,11 +192,13 @@ class PrefixCache:
         usable = match.length if match.length >= self.policy.min_tokens else 0
         cached = min(usable, length - 1)
         miss = self._explain(owner, tokens, match, cached)
-        placement = self._place(owner, match, cached, length + reserve)
-        self._pool.prompt_ends[placement.pages[(length - 1) // self.page_size]] = length
-        self._tenants[owner.name] = owner
+        spare = self._spare_pages(match, cached, length + reserve)
         written = length - usable if prefix or self.policy.keeps(length) else 0
-        return Lease(owner, tokens, placement, Usage(length, cached, written), miss, prefix)
+        with self._guard:
+            self._tenants[owner.name] = owner
+            placement = self._place(owner, match, cached, length + reserve, spare)
+            self._pool.prompt_ends[placement.pages[(length - 1) // self.page_size]] = length
+            return Lease(owner, tokens, placement, Usage(length, cached, written), miss, prefix)
 
     def _explain(self, owner: Tenant, tokens: bytes, match: Match, cached: int) -> Miss:
         length = len(tokens) // TOKEN_BYTES
@@ -162,14 +212,20 @@ class PrefixCache:
             lost = {Reason.BELOW_MINIMUM if match.length < self.policy.min_tokens else Reason.COMPLETE: unserved} | lost
         return Miss(reason, position, lost)
 
-    def _place(self, owner: Tenant, match: Match, cached: int, slots: int) -> Placement:
+    def _spare_pages(self, match: Match, cached: int, slots: int) -> float:
+        """How many pages could still be had beside the lease's. Raises if it would not fit."""
+        shared = match.pages[: cached // self.page_size]
+        count = cdiv(slots, self.page_size) - len(shared)
+        spare = self._pool.capacity - self._pool.held - self._pool.count_unheld(shared) - count
+        if spare < 0:
+            raise self._no_room(slots, count, shared)
+        return spare
+
+    def _place(self, owner: Tenant, match: Match, cached: int, slots: int, spare: float) -> Placement:
         """Holds the hit's pages, and only then evicts to make room for the rest of `slots` tokens."""
         pool, tree, size = self._pool, self._tree, self.page_size
         shared, source = match.pages[: cached // size], match.pages[cached // size : cdiv(cached, size)]
         count = cdiv(slots, size) - len(shared)
-        spare = pool.capacity - pool.held - pool.count_unheld(shared) - count
-        if spare < 0:
-            raise self._no_room(slots, count, shared)
         # With no page to spare for the source, it is evicted like all else and becomes the lease's own page.
         in_place = not spare and pool.count_unheld(source) == 1
         node = tree.cut(match.node, cached)

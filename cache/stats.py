@@ -1,7 +1,7 @@
 """A tenant's running totals and recent hit rate."""
 
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, replace
 
 from .misses import Miss, Reason
 from .policy import Alert, CachePolicy
@@ -26,9 +26,7 @@ class Meter:
     def __init__(self, tenant: str | None, policy: CachePolicy) -> None:
         self._tenant = tenant
         self._policy = policy
-        self._requests = 0
-        self._total = Usage()
-        self._lost: Counter[Reason] = Counter()
+        self._totals = Stats(0, Usage(), {}, 0.0)  # replaced whole, so a request is never half counted
         self._recent: deque[Usage] = deque()
         self._recent_cached = self._recent_prompt = 0
         self._alerted = False
@@ -38,14 +36,19 @@ class Meter:
         return self._recent_cached / max(self._recent_prompt, 1)
 
     def snapshot(self) -> Stats:
-        return Stats(self._requests, self._total, dict(self._lost), self._recent_hit_rate)
+        return replace(self._totals, lost=dict(self._totals.lost), recent_hit_rate=self._recent_hit_rate)
 
     def count(self, usage: Usage, miss: Miss) -> None:
-        self._requests += 1
-        self._total += usage
-        self._lost.update(miss.lost)
+        old = self._totals
+        lost = old.lost | {reason: old.lost.get(reason, 0) + tokens for reason, tokens in miss.lost.items()}
+        self._totals = Stats(old.requests + 1, old.usage + usage, lost, 0.0)
 
-    def watch(self, usage: Usage, miss: Miss) -> None:
+    def recount_window(self) -> None:
+        self._recent = deque(list(self._recent)[-self._policy.window :])
+        self._recent_cached = sum(usage.cached_tokens for usage in self._recent)
+        self._recent_prompt = sum(usage.prompt_tokens for usage in self._recent)
+
+    def watch(self, usage: Usage, miss: Miss) -> Alert | None:
         """Slides the window. Only a request that itself fell short raises the alert, so that its miss is a cause."""
         policy = self._policy
         self._recent.append(usage)
@@ -56,5 +59,5 @@ class Meter:
             self._alerted = False
         elif len(self._recent) == policy.window and usage.hit_rate < policy.alert_below and not self._alerted:
             self._alerted = True
-            if policy.on_alert:
-                policy.on_alert(Alert(self._tenant, self._recent_hit_rate, miss))
+            return Alert(self._tenant, self._recent_hit_rate, miss)
+        return None

@@ -174,6 +174,15 @@ class PrefixTree:
         for node in reversed(root.subtree()[1:]):
             self._shrink(node, len(node.pages), reason)
 
+    def forget_uses(self) -> None:
+        """For a rebuild, which gives every tenant a new root."""
+        self._last_used.clear()
+
+    def restore(self, root: Node, tokens: bytes | bytearray, length: int, pages: Pages) -> tuple[Node, Pages]:
+        """Like `insert`, for a user that has no node yet."""
+        root.users += 1
+        return self.insert(root, bytearray(tokens), length, pages, automatic=False)
+
     def audit(self, nodes: list[Node]) -> None:
         assert self._last_used.keys() <= set(nodes), "a removed node is still queued"
         assert all(node in self._last_used for node in nodes if self._is_idle_leaf(node)), "a leaf cannot be evicted"

@@ -32,6 +32,7 @@ class Llama:
         if dtype not in FLOATS:
             raise ValueError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
         self.config, self.device, self.dtype, self.backend = config, device, dtype, backend
+        self.is_whole = True  # False after a load that was cut short
         self.weights: dict[str, Tensor] = {}  # by their names in a checkpoint; views of the fused tensors
         self._frequencies = config.rope_frequencies().to(device)
         hidden, vocab = config.hidden_size, config.vocab_size
@@ -103,8 +104,10 @@ class Llama:
     @torch.inference_mode()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Copy in weights that `check_weights` has accepted."""
+        self.is_whole = False
         for name, own in self.weights.items():
             own.copy_(weights[name])
+        self.is_whole = True
 
     def randomize(self, seed: int) -> None:
         """Weights that keep activations near unit size at any width."""

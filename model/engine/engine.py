@@ -20,6 +20,7 @@ from ..checkpoint import Checkpoint
 from ..config import LlamaConfig
 from ..llama import EMBEDDING, Llama
 from ..prompts import Codec, Prompt, Tokens
+from .calls import Calls
 from .placement import Device, choose_device, default_cache_tokens
 from .request import Request
 from .runner import Runner
@@ -89,6 +90,7 @@ class Engine:
         self.runner = Runner(model, pages, page_size)
         self._codec = Codec(tokenizer, model.config.vocab_size, model.config.max_position_embeddings)
         self._lock = threading.RLock()
+        self._calls = Calls(self.cache)
         backend = resolve(model.backend, model.device)
         if backend == "cpu" or (on_gpu and backend == "triton"):
             self.runner.warm_up(max_step_tokens)
@@ -229,7 +231,8 @@ class Engine:
     def drop_tenant(self, tenant: str | None) -> None:
         """Remove a tenant's prefixes and statistics, and zero every page that holds its keys and values."""
         with self._lock:
-            self.runner.zero_pages(self.cache.drop_tenant(tenant))
+            self._calls.clean_up()
+            self.cache.drop_tenant(tenant, self.runner.zero_pages)
 
     def load_weights(self, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         """Replace all the weights, given under their checkpoint names, and empty the cache."""
@@ -238,6 +241,7 @@ class Engine:
         weights = dict(weights)
         self.model.check_weights(weights)
         with self._lock:
+            self._calls.clean_up()
             self.cache.clear()
             self.model.load_weights(weights)
 
@@ -267,7 +271,9 @@ class Engine:
 
     def _run(self, job: Job, requests: list[Request]) -> None:
         with self._lock:
-            Scheduler(self.runner, self.cache.policy, job, requests).run(self.max_step_tokens)
+            if not self.model.is_whole:
+                raise RuntimeError("load_weights was interrupted, and the weights are half new: call it again")
+            self._calls.run(lambda: Scheduler(self.runner, self.cache.policy, job, requests).run(self.max_step_tokens))
 
     def _acquire(self, request: Request) -> Lease:
         lease = self.cache.acquire(request.prompt, tenant=request.tenant, reserve=request.reserve)

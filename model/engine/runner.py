@@ -131,16 +131,14 @@ class Runner:
     def _record_on_cpu(self, inputs: Tensor, plan: Plan) -> Callable[[], Tensor]:
         from prefixattn.kernels.cpu.runtime.recording import Recording
 
-        (token_ids, positions, slots), model, recording = inputs, self.model, Recording()
+        (token_ids, positions, slots), model = inputs, self.model
         embedded = model.embed(token_ids, positions)
-        with recording:
-            out = model.run_layers(*embedded, slots, self.kv, plan)
+        recording = Recording(lambda: model.run_layers(*embedded, slots, self.kv, plan))
 
         def replay() -> Tensor:
             for buffer, values in zip(embedded, model.embed(token_ids, positions)):
                 buffer.copy_(values)
-            recording.replay()
-            return out
+            return recording.replay()
 
         return replay
 

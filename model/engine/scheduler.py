@@ -50,14 +50,11 @@ class Scheduler:
         self._finished = Progress(0, sum(len(request.prompt) for request in requests), 0, 0, len(requests))
 
     def run(self, max_step_tokens: int) -> None:
-        try:
-            while self._waiting or self._running:
-                self._step(self._schedule(max_step_tokens))
-                if self._job.progress:
-                    self._job.progress(functools.reduce(_add, self._running, self._finished))
-        finally:
-            for request in self._running:
-                request.lease.release()
+        """If this raises, the caller must release the leases."""
+        while self._waiting or self._running:
+            self._step(self._schedule(max_step_tokens))
+            if self._job.progress:
+                self._job.progress(functools.reduce(_add, self._running, self._finished))
 
     def _schedule(self, budget: int) -> dict[Request, Chunk]:
         """Every running request gets a token. What is left of the budget goes to prompts, oldest first."""

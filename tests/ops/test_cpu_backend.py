@@ -148,10 +148,14 @@ def test_a_remembered_batch_is_not_taken_for_one_that_was_changed_in_place():
 
 
 def test_a_recording_runs_nothing_until_it_is_replayed_on_new_values():
-    x, weight, recording = torch.zeros(3, 41), torch.randn(10, 41), Recording()
-    with recording:
-        out = layers.gated_silu(layers.matmul(x, weight, backend="cpu"), backend="cpu").fill_(7)
-    assert (out == 7).all()
+    x, weight, outs = torch.zeros(3, 41), torch.randn(10, 41), []
+
+    def step():
+        outs.append(layers.gated_silu(layers.matmul(x, weight, backend="cpu"), backend="cpu").fill_(7))
+        return outs[0]
+
+    recording = Recording(step)
+    assert (outs[0] == 7).all()
     x.normal_()
-    recording.replay()
+    out = recording.replay()
     assert_same_bits(out, layers.gated_silu(layers.matmul(x, weight, backend="cpu"), backend="cpu"))

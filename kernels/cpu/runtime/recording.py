@@ -1,6 +1,7 @@
 """Launches either run at once, or are recorded to be run again with no Python between them, as in a CUDA graph."""
 
-import threading
+import contextvars
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,33 +10,29 @@ from .threads import run
 
 
 class Recording:
-    """Inside `with`, this thread's launches are kept and not run. What torch computes meanwhile is not recorded."""
+    """`function` is called at once, but its launches are kept and not run. What it computes with torch is not kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: Callable[[], Tensor]) -> None:
         self.launches = b""
         self.kept: list[object] = []  # whatever the launches point to
         self.workspace = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # Python leaves a context whatever happens. A flag that an interrupt left set would swallow later launches.
+        context = contextvars.copy_context()
+        context.run(_current.set, self)
+        self._result = context.run(function)
 
-    def __enter__(self) -> None:
-        _current.recording = self
-
-    def __exit__(self, *_: object) -> None:
-        _current.recording = None
-
-    def replay(self) -> None:
+    def replay(self) -> Tensor:
+        """Returns the tensor that `function` returned, filled anew."""
         run(self.launches)
+        return self._result
 
 
-class _Current(threading.local):
-    recording: Recording | None = None
-
-
-_current = _Current()
+_current = contextvars.ContextVar[Recording | None]("recording", default=None)
 
 
 def submit(launches: bytes, *owners: object) -> None:
     """`owners` hold all the memory that the launches use."""
-    if recording := _current.recording:
+    if recording := _current.get():
         recording.launches += launches
         recording.kept += owners
     else:
@@ -44,7 +41,7 @@ def submit(launches: bytes, *owners: object) -> None:
 
 def workspace(size: int) -> Tensor:
     """Bytes for one `submit`. A recording's launches run one after another, so they can all have the same."""
-    recording = _current.recording
+    recording = _current.get()
     if recording and len(recording.workspace) >= size:
         return recording.workspace
     memory = torch.empty(size, dtype=torch.uint8, device="cpu")

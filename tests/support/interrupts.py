@@ -1,0 +1,42 @@
+"""Raises KeyboardInterrupt at a chosen line of the package, as Ctrl-C could."""
+
+import sys
+from pathlib import Path
+
+import prefixattn
+
+PACKAGE = Path(prefixattn.__file__).parent
+
+
+def trace_lines(action, folders, stop_at=()):
+    """Run `action`, and return the lines that it ran in those folders. Interrupt it before those numbered `stop_at`.
+
+    Python stops tracing when a tracer raises. A profiler switches it on again, for a second interrupt.
+    """
+    prefixes, lines = tuple(str(PACKAGE / folder) for folder in folders), []
+
+    def tracer(frame, event, _):
+        if not frame.f_code.co_filename.startswith(prefixes):
+            return None
+        if event == "line":
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+            if len(lines) - 1 in stop_at:
+                raise KeyboardInterrupt
+        return tracer
+
+    sys.setprofile((lambda *_: sys.settrace(tracer)) if len(stop_at) > 1 else None)
+    sys.settrace(tracer)
+    try:
+        action()
+    except KeyboardInterrupt:
+        assert stop_at
+    finally:
+        sys.setprofile(None)
+        sys.settrace(None)
+    return lines
+
+
+def first_and_last_visits(lines):
+    last = {line: number for number, line in enumerate(lines)}
+    first = {line: number for number, line in reversed(list(enumerate(lines)))}
+    return sorted({*first.values(), *last.values()})
