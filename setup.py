@@ -11,4 +11,6 @@ PACKAGES = {"prefixattn": "base"} | {
     for source in sorted(Path(folder).rglob("*.py"))
 }
 
-setup(packages=list(PACKAGES), package_dir=PACKAGES, package_data={"": ["py.typed", "*.txt"]})
+setup(
+    packages=list(PACKAGES), package_dir=PACKAGES, package_data={"": ["py.typed", "*.txt"]}, include_package_data=False
+)
