@@ -1,6 +1,7 @@
 """`prefixattn bench`. `pytest bench` takes the same arguments. torch is imported late, so that --help is quick."""
 
 import argparse
+import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -141,7 +142,12 @@ def choose_cases(args: argparse.Namespace) -> Choice:
             row.drop("skipped", "by --skip")
 
     patience = args.patience or (1800 if args.build_peers else 120)
-    trace = args.trace and {"name": args.trace.name, "steps": args.steps, "seed": args.seed}
+    trace = args.trace and {
+        "name": args.trace.name,
+        "sha256": hashlib.sha256(args.trace.read_bytes()).hexdigest(),
+        "steps": args.steps,
+        "seed": args.seed,
+    }
     settings = Settings(args.out, on_gpu, args.rounds, patience, args.build_peers, args.resume, args.commit, trace)
     return Choice(cases, chosen, settings)
 

@@ -84,12 +84,31 @@ def _settings(args: argparse.Namespace) -> list[Setting]:
     return list(dict.fromkeys(settings))
 
 
-def run(args: argparse.Namespace) -> int:
+def _check_outputs(args: argparse.Namespace) -> None:
+    """A file is replaced only by one of its kind. `--json *.jsonl` would otherwise turn a log into the report."""
     for path in filter(None, (args.json, args.chart)):
         if not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
         if path.resolve() == args.trace.resolve():
             raise ValueError(f"cannot write {path}: it is the trace")
+        if path.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder")
+    if args.json and args.json != Path("-") and args.json.is_file():
+        with args.json.open("rb") as file:
+            start = b"".join(file.read(64).split())
+        if start and not start.startswith(b'{"trace":{"name":'):
+            raise ValueError(f"cannot write {args.json}: it exists, and is no report of this command")
+    if args.chart:
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        if args.chart.suffix[1:].lower() not in {"", *FigureCanvasBase.get_supported_filetypes()}:
+            raise ValueError(f"cannot write {args.chart}: a chart's name must end in a format such as .png or .svg")
+        if args.chart == args.json:
+            raise ValueError(f"cannot write {args.chart}: --json names it too")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_outputs(args)
     settings = _settings(args)
     bar = partial(tqdm, unit=" requests", leave=False, disable=None)
     trace = read_trace(

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime, timezone
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +48,7 @@ class Session:
         settings.folder.mkdir(parents=True, exist_ok=True)
         if settings.resume and (settings.folder / RESULTS).exists():
             self._load()
+        self._keep_earlier_files()
         self._save()
         for name in SPEED_CHART, FIRST_TOKEN_CHART:
             (settings.folder / name).unlink(missing_ok=True)
@@ -72,6 +75,15 @@ class Session:
         for name, draw in (SPEED_CHART, draw_speed), (FIRST_TOKEN_CHART, draw_first_token):
             if figure := draw(self._all_results(), tables.hardware_name(self.machine)):
                 figure.savefig(self._settings.folder / name)
+
+    def _keep_earlier_files(self) -> None:
+        """Copy them to a new folder, `earlier/1` and so on. Even a resumed run replaces some cases."""
+        folder = self._settings.folder
+        if files := [folder / name for name in (RESULTS, SPEED_CHART, FIRST_TOKEN_CHART) if (folder / name).exists()]:
+            keep = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+            keep.mkdir(parents=True)
+            for file in files:
+                shutil.copy2(file, keep)
 
     def _all_results(self) -> list[CaseResult]:
         return [self.results.get(name, case.result) for name, case in self._cases.items()]

@@ -534,3 +534,17 @@ def test_pytest_benchmark_gets_the_times_of_the_rounds(tmp_path, monkeypatch):
     assert len(ours) == 4 and [1e6 * each["stats"]["median"] for each in theirs["benchmarks"]] == pytest.approx(ours)
     assert "node" not in theirs["machine_info"]
     assert f'"{socket.gethostname()}"' not in text and not re.search(r'[" ]/\w', text)
+
+
+def test_a_new_run_keeps_the_earlier_results(bench, tmp_path):
+    runs = [bench("--commit", commit)[1] for commit in "abc"]
+    assert [json.loads((tmp_path / f"earlier/{number}/results.json").read_text()) for number in (1, 2)] == runs[:2]
+    assert (tmp_path / "earlier/1/speed.png").exists()
+
+
+def test_a_trace_with_other_contents_is_not_resumed(bench, tmp_path, capsys):
+    trace = tmp_path / "steps.csv"
+    for cached, status in (10, 0), (10, 0), (11, 2):
+        trace.write_text(f"cached_prefix,fresh_suffix\n{cached},1\n")
+        assert bench("--trace", str(trace), "--commit", "a", "--resume")[0] == status
+    assert "differs in trace" in capsys.readouterr().err

@@ -228,3 +228,12 @@ def test_the_command_prints_json_and_imports_no_heavy_library(write):
     )
     command = [sys.executable, "-c", script, "replay", write([{"token_ids": [1, 2]}] * 2), "--json", "-"]
     assert json.loads(subprocess.check_output(command))["results"][0]["hit_rate"] == 0.25
+
+
+def test_the_command_replaces_its_own_report_and_never_a_log(write, conversations, tmp_path, capsys):
+    trace, other, report = write(conversations), tmp_path / "other.jsonl", tmp_path / "report.json"
+    other.write_bytes(trace.read_bytes())
+    for option in "--json", "--chart":
+        assert main(["replay", option, str(other), str(trace)]) == 2
+        assert "cannot write" in capsys.readouterr().err and other.read_bytes() == trace.read_bytes()
+    assert [main(["replay", "--json", str(report), str(trace)]) for _ in range(2)] == [0, 0]
