@@ -11,6 +11,7 @@ from torch import Tensor
 from . import backends
 from .checks.batch import Batch, check_pages, check_pool, read_batch
 from .checks.caches import Scale, check_scale_values, split_scale
+from .checks.overlap import Apart
 from .checks.tensors import describe, memory_span, refuse_gradients
 from .dispatch import torch_attention
 from .dispatch.call import SCHEMA, SETTINGS, TENSORS, VALUES, Call, check_call
@@ -49,6 +50,10 @@ class _Prepared:
         self.geometry = make_geometry(
             (q_heads, kv_heads), dim, call.q.dtype, call.page, call.causal, call.window, self.device
         )
+        self.out_and_q, self.out_and_k, self.out_and_v = (
+            Apart("out", call.out, name, getattr(call, name)) for name in ("q", "k_cache", "v_cache")
+        )
+        self.may_be_in_place = call.out.stride() == call.q.stride()
         backend = _choose_backend(call)
         self.host_sees = backend == "torch" or self.device.type == "cpu"
         self.on_gpu = self.device.type == "cuda"
@@ -65,6 +70,10 @@ class _Prepared:
             self.launches = Launches(call, backend, self.geometry)
 
     def run(self, call: Call) -> None:
+        if not (self.may_be_in_place and call.out.data_ptr() == call.q.data_ptr()):
+            self.out_and_q.check(call.out, call.q)
+        self.out_and_k.check(call.out, call.k_cache)
+        self.out_and_v.check(call.out, call.v_cache)
         if self.on_threads:
             self._cpu_launches(call)(call)
             return
@@ -77,6 +86,8 @@ class _Prepared:
             if self.on_gpu and torch.cuda.is_current_stream_capturing():
                 plan.captured.add(self.sizes)
         batch = self._read_batch(call, plan) if self.host_sees else None
+        if plan and batch is None:
+            plan.check_on_device(call.cu_seqlens_q, call.seqused_k, None if shifted else call.block_table)
         if self.launches:
             self.launches(call, schedule)
         elif batch and not self.idle:
@@ -134,19 +145,28 @@ def forget_own_plans() -> None:
     _recent_batches[False].clear()
 
 
-@define_op(SCHEMA)
+# Inductor's CUDA graphs would take no notice of a new plan, which comes as a host tensor.
+@define_op(SCHEMA, torch.Tag.cudagraph_unsafe)
 def _paged_attention(*args: Any) -> None:
     call, key = Call(*args), (*map(describe, args[TENSORS]), *args[SETTINGS])
     (_prepared.get(key) or remember(_prepared, key, _Prepared(call))).run(call)
+
+
+def _batch_tensors(starts: Tensor | None, keys: Tensor | None, table: Tensor | None, plan: Plan | None) -> tuple:
+    if starts is not None and keys is not None:
+        return starts, keys, table
+    if plan is None or starts is not None or keys is not None or table is not None:
+        raise ValueError("pass cu_seqlens_q, seqused_k and block_table, or leave out all three and pass a plan")
+    return plan.cu_seqlens_q, plan.seqused_k, plan.block_table
 
 
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    cu_seqlens_q: Tensor,
-    seqused_k: Tensor,
-    block_table: Tensor | None,
+    cu_seqlens_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
     *,
     plan: Plan | None = None,
     max_seqlen_q: int | None = None,
@@ -170,6 +190,7 @@ def paged_attention(
     k_cache, v_cache: [pages, page_size, kv_heads, dim], with the fresh tokens already written.
     cu_seqlens_q: int32 [requests + 1]. seqused_k: int32 [requests], cached plus fresh.
     block_table: int32 [requests, max_pages], or None for a dense cache of one page per request.
+    With a `plan`, those three may be left out.
     max_seqlen_q, max_seqlen_k: upper bounds that speed up a call with no plan.
     window: keys visible to a token, its own included.
     sinks, alibi_slopes: float32 [q_heads].
@@ -178,23 +199,15 @@ def paged_attention(
 
     Returns `out`, or with `return_lse` also the natural log-sum-exp, float32 [tokens, q_heads].
     """
-    refuse_gradients(
-        q=q,
-        k_cache=k_cache,
-        v_cache=v_cache,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        out=out,
-    )
+    refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, out=out)
+    refuse_gradients(sinks=sinks, alibi_slopes=alibi_slopes, k_scale=k_scale, v_scale=v_scale)
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
     (k_value, k_heads), (v_value, v_heads) = split_scale(k_scale), split_scale(v_scale)
     _paged_attention(
         *(q, k_cache, v_cache, out, lse, sinks, alibi_slopes, k_heads, v_heads),
-        *(cu_seqlens_q, seqused_k, block_table, first_slot),
+        *(*_batch_tensors(cu_seqlens_q, seqused_k, block_table, plan), first_slot),
         *(k_value, v_value, softmax_scale, softcap, causal, window, backend),
         *(None if plan is None else plan.handle, max_seqlen_q, max_seqlen_k),
     )

@@ -45,6 +45,7 @@ def _merge_states(
         with torch.cuda.device_of(out):
             merge_results[(cdiv(tokens * heads, block),)](*arguments, heads, dim, width, block, enable_fp_fusion=False)
     else:
+        lse_a, lse_b = (logs.masked_fill(logs == math.inf, -math.inf) for logs in (lse_a, lse_b))
         total = torch.logaddexp(lse_a.double(), lse_b.double())
         # An empty state's output may be anything.
         a, b = (
@@ -58,7 +59,7 @@ def _merge_states(
 def merge_states(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """Outputs are [tokens, heads, dim] and log-sum-exps float32 [tokens, heads]; -inf marks a state with no keys.
+    """Outputs are [tokens, heads, dim] and log-sum-exps float32 [tokens, heads]; inf or -inf marks an empty state.
 
     The outputs are already rounded, so the result is close to one call over all the keys but has other bits.
     """

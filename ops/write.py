@@ -1,5 +1,6 @@
 """`write_kv`: puts fresh keys and values into the cache."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from prefixattn.kernels.attention.records import power_of_two
 
 from . import backends
 from .checks.caches import Scale, check_caches, check_scale, check_scale_values, scale_per_head, split_scale
+from .checks.overlap import Apart, check_no_self_overlap
 from .checks.tensors import FLOATS, FP8, check_last_axis, check_tensor, describe, refuse_gradients
 from .dispatch.library import define_op, remember
 
@@ -25,13 +27,15 @@ class _Side(NamedTuple):
 
 
 _Writer = Callable[[_Side, _Side, Tensor], None]
-_writers: dict[tuple, _Writer] = {}
+_writers: dict[tuple, tuple[_Writer, Apart]] = {}
 
 
 def _write_with_torch(k: _Side, v: _Side, slot_mapping: Tensor) -> None:
     written, page_size = slot_mapping >= 0, k.cache.shape[1]
     slots = slot_mapping[written]
-    for rows, cache, scales, scale in k, v:
+    is_sound = (k.rows.isfinite() & v.rows.isfinite()).all(2, keepdim=True)
+    for (rows, cache, scales, scale), if_unsound in (k, math.nan), (v, 0):
+        rows = torch.where(is_sound, rows, if_unsound)
         if cache.dtype == FP8:
             limit = torch.finfo(FP8).max
             rows = (rows.float() / scale_per_head(scale, scales, cache)[:, None]).clamp_(-limit, limit).to(FP8)
@@ -43,12 +47,10 @@ def _cpu_writer(k: _Side, v: _Side, slot_mapping: Tensor) -> _Writer:
     from prefixattn.kernels.cpu.runtime.recording import submit
     from prefixattn.kernels.cpu.write import Writer
 
-    k_writer, v_writer = Writer(*k, slot_mapping), Writer(*v, slot_mapping)
+    writer = Writer(k, v, slot_mapping)
 
     def write(k: _Side, v: _Side, slot_mapping: Tensor) -> None:
-        launches = k_writer.launch(k.rows, k.cache, k.scales, slot_mapping)
-        launches += v_writer.launch(v.rows, v.cache, v.scales, slot_mapping)
-        submit(launches, k, v, slot_mapping)
+        submit(writer.launch(k, v, slot_mapping), k, v, slot_mapping)
 
     return write
 
@@ -83,6 +85,7 @@ def _prepare(k: _Side, v: _Side, slot_mapping: Tensor, backend: str) -> _Writer:
     for name, side in ("k", k), ("v", v):
         check_tensor(name, side.rows, [len(k.rows), *k.cache.shape[2:]], [k.rows.dtype], device)
         check_last_axis(name, side.rows)
+        check_no_self_overlap(f"{name}_cache", side.cache)
         check_scale(f"{name}_scale", side.scale, side.scales, side.cache)
     check_tensor("slot_mapping", slot_mapping, [len(k.rows)], [torch.int32, torch.int64], device)
     backend = backends.resolve(backend, device)
@@ -108,7 +111,10 @@ def _write_kv(*args: Any) -> None:
     k_rows, v_rows, k_cache, v_cache, k_scales, v_scales, slot_mapping, k_scale, v_scale, backend = args
     k, v = _Side(k_rows, k_cache, k_scales, k_scale), _Side(v_rows, v_cache, v_scales, v_scale)
     key = *map(describe, args[:-3]), k_scale, v_scale, backend
-    writer = _writers.get(key) or remember(_writers, key, _prepare(k, v, slot_mapping, backend))
+    writer, caches = _writers.get(key) or remember(
+        _writers, key, (_prepare(k, v, slot_mapping, backend), Apart("k_cache", k_cache, "v_cache", v_cache))
+    )
+    caches.check(k_cache, v_cache)
     if (slot_mapping.is_cpu or writer is _write_with_torch) and len(slot_mapping):
         _check_values(k, v, slot_mapping)
     writer(k, v, slot_mapping)
@@ -129,6 +135,9 @@ def write_kv(
 
     slot_mapping: int32 or int64 [tokens], `page * page_size + offset`; -1 writes nothing.
     k_scale, v_scale: an FP8 cache stores value / scale, saturated. Floats, or float32 [] or [kv_heads].
+
+    A head whose key or value is not finite is stored as a key of NaN and a value of 0. Rows that see it then give NaN,
+    and those that do not keep their bits, where 0 times an infinite value would have spoiled them.
     """
     refuse_gradients(k=k, v=v, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
     (k_value, k_heads), (v_value, v_heads) = split_scale(k_scale), split_scale(v_scale)

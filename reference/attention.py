@@ -21,6 +21,8 @@ def write_kv(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
 ) -> None:
+    unsound = ~torch.cat([k, v], 2).isfinite().all(2, keepdim=True)
+    k, v = k.masked_fill(unsound, math.nan), v.masked_fill(unsound, 0)
     for rows, cache, scale in (k, k_cache, k_scale), (v, v_cache, v_scale):
         if cache.dtype == torch.float8_e4m3fn:
             rows = (rows.double() / _scale(scale, rows.device)).clamp(-448, 448)
@@ -84,5 +86,6 @@ def paged_attention(
 
 def merge_states(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     outs, logs = torch.stack([out_a, out_b]).double(), torch.stack([lse_a, lse_b]).double()
+    logs = logs.masked_fill(logs == math.inf, -math.inf)
     weighted = outs * logs.softmax(0)[..., None]
     return weighted.masked_fill(logs[..., None] == -math.inf, 0).sum(0), logs.logsumexp(0)

@@ -63,7 +63,7 @@ def _call(requests: Sequence[RequestSpec], result: CaseResult, timer: Timer) -> 
     result.facts["backend"] = choose_backend(timer.device, format.dtype, format.dim, format.page)
     with timer.attempt(row):
         inputs = make_inputs(requests, format, timer.device)
-        _record(row, timer, partial(paged_attention, *inputs.args, plan=inputs.plan()), LAYERS)
+        _record(row, timer, partial(paged_attention, *inputs.args[:3], plan=inputs.plan()), LAYERS)
 
 
 def lookup_case(tokens: int) -> Case:

@@ -27,7 +27,8 @@ def ours(inputs: Inputs, backend: str, planned: bool = True) -> Run:
     # With no plan, a server still knows its longest request.
     hints = {"max_seqlen_q": max(inputs.fresh), "max_seqlen_k": max(inputs.keys)}
     extra: dict[str, Any] = {"out": torch.empty_like(inputs.q), **({"plan": inputs.plan()} if planned else hints)}
-    args, options = inputs.args, {**inputs.options, **extra, "backend": backend}
+    args = inputs.args[:3] if planned else inputs.args  # a plan has its own copy of the batch
+    options = {**inputs.options, **extra, "backend": backend}
     return lambda: as_outputs(paged_attention(*args, **options))
 
 

@@ -22,6 +22,7 @@ class Options(NamedTuple):
 
     scale: Any  # takes a score to a logit, or with a soft cap to the logit over the cap
     softcap: Any
+    large_cap: Any  # the cap again, if it is large enough to magnify the quick tanh's error
     window: Any
     sinks: Any
     slopes: Any
@@ -88,7 +89,10 @@ def logits(
     lane, fixed = (keys & 6)[None, :], (keys & ~6)[None, :]
     first = tile * keys.shape[0]
     if opts.softcap is not None:
-        scores, scale = _tanh(scores * scale, PRECISE), opts.softcap
+        if opts.large_cap is not None:
+            scores, scale = _tanh(scores * scale, True), opts.softcap
+        else:
+            scores, scale = _tanh(scores * scale, PRECISE), opts.softcap
     if opts.slopes is not None:
         distance = ((positions - first)[:, None] - lane).to(tl.float32) - fixed.to(tl.float32)
         scores, scale = tl.fma(scores, scale, tl.abs(distance) * slopes[:, None]), 1.0

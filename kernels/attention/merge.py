@@ -38,6 +38,7 @@ def _load_result(
 ) -> tl.tuple:
     columns, inside = dims
     logs = tl.load(row_starts(lse, rows // HEADS, rows % HEADS), live, float("-inf"))
+    logs = tl.where(logs == float("inf"), float("-inf"), logs)
     # An empty state's output may be anything.
     values = tl.load(
         row_starts(out, rows // HEADS, rows % HEADS)[:, None] + columns, inside & (logs != float("-inf"))[:, None], 0.0

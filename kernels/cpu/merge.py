@@ -48,6 +48,7 @@ def _merge_token(args: Record, token: int, scratch: int) -> None:
         b = args.b + token * args.b_token_stride + head * args.b_head_stride
         a_lse = splat(load_float(args.a_lse + token * args.a_lse_token_stride + head * args.a_lse_head_stride))
         b_lse = splat(load_float(args.b_lse + token * args.b_lse_token_stride + head * args.b_lse_head_stride))
+        a_lse, b_lse = where(a_lse == math.inf, -math.inf, a_lse), where(b_lse == math.inf, -math.inf, b_lse)
         larger = maximum(a_lse, b_lse)
         larger = where(larger == -math.inf, 0.0, larger)
         a_weight, b_weight = exp2((a_lse - larger) * LOG2_E), exp2((b_lse - larger) * LOG2_E)

@@ -1,37 +1,75 @@
-"""Scatters fresh keys or values into their slots."""
+"""Scatters fresh keys and values into their slots."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .primitives.dtypes import DTYPES, FP8, read, size_of, write
 from .primitives.memory import Record, copy_bytes, load_float, load_int32, load_int64
-from .primitives.vectors import LANES, inline
+from .primitives.vectors import LANES, absolute, any_lane, inline, jit, splat, where
 from .rowwise import TASK_ELEMENTS
 from .runtime.kernel import ALL_THREADS, Kernel, address_of, byte_strides
 
+Side = tuple[Tensor, Tensor, Tensor | None, float | None]  # of K or V: rows, cache, and an FP8 cache's scales or scale
 
-class Write(NamedTuple):
+
+class Sizes(NamedTuple):
     tokens: int
     heads: int
     dim: int
     dtype: int
-    token_stride: int
-    head_stride: int
     pool: int
     page_size: int
     cache_dtype: int
+    mapping_stride: int
+    mapping_itemsize: int
+
+
+class SideArguments(NamedTuple):
+    token_stride: int
+    head_stride: int
     page_stride: int
     slot_stride: int
     cache_head_stride: int
-    mapping_stride: int
-    mapping_itemsize: int
     scales_stride: int
     scale: float
     rows: int
     cache: int
     scales: int  # or 0, for `scale`
+
+
+class Write(NamedTuple):
     slot_mapping: int
+    k: SideArguments
+    v: SideArguments
+
+
+@inline
+def _source(side: Record, token: int, head: int) -> int:
+    return side.rows + token * side.token_stride + head * side.head_stride
+
+
+@jit
+def _is_finite(row: int, dim: int, dtype: int) -> bool:
+    faults = splat(0.0)
+    for start in range(0, dim, LANES):
+        faults = where(absolute(read(row, start, dim, dtype)) < math.inf, faults, 1.0)
+    return not any_lane(faults > 0.0)
+
+
+@jit
+def _store_row(args: Record, side: Record, token: int, head: int, slot: int, is_sound: bool, instead: float) -> None:
+    page, offset = divmod(slot, args.page_size)
+    to = side.cache + page * side.page_stride + offset * side.slot_stride + head * side.cache_head_stride
+    source = _source(side, token, head)
+    if is_sound and args.cache_dtype != FP8:
+        copy_bytes(to, source, args.dim * size_of(args.dtype))
+        return
+    scale = load_float(side.scales + head * side.scales_stride) if side.scales else side.scale
+    for start in range(0, args.dim, LANES):
+        values = read(source, start, args.dim, args.dtype) / scale if is_sound else splat(instead)
+        write(to, start, args.dim, args.cache_dtype, values)
 
 
 @inline
@@ -42,35 +80,39 @@ def _count_heads(args: Record) -> int:
 @inline
 def _write_head(args: Record, head: int, scratch: int) -> None:
     """A task takes all tokens in order, so of two with one slot the later wins."""
-    scale = load_float(args.scales + head * args.scales_stride) if args.scales else args.scale
     for token in range(args.tokens):
         mapped = args.slot_mapping + token * args.mapping_stride
         slot = load_int64(mapped) if args.mapping_itemsize == 8 else load_int32(mapped)
-        if not 0 <= slot < args.pool * args.page_size:
-            continue
-        page, offset = divmod(slot, args.page_size)
-        source = args.rows + token * args.token_stride + head * args.head_stride
-        to = args.cache + page * args.page_stride + offset * args.slot_stride + head * args.cache_head_stride
-        if args.cache_dtype == FP8:
-            for start in range(0, args.dim, LANES):
-                write(to, start, args.dim, FP8, read(source, start, args.dim, args.dtype) / scale)
-        else:
-            copy_bytes(to, source, args.dim * size_of(args.dtype))
+        if 0 <= slot < args.pool * args.page_size:
+            key, value = _source(args.k, token, head), _source(args.v, token, head)
+            is_sound = _is_finite(key, args.dim, args.dtype) and _is_finite(value, args.dim, args.dtype)
+            _store_row(args, args.k, token, head, slot, is_sound, math.nan)
+            _store_row(args, args.v, token, head, slot, is_sound, 0.0)
 
 
-_WRITE = Kernel(_count_heads, _write_head, Write)
+_WRITE = Kernel(_count_heads, _write_head, Sizes, Write)
 
 
 class Writer:
-    """For K or for V, in calls with the sizes and strides of the one that it is made from."""
+    """For calls with the sizes, strides and scales of the one that it is made from."""
 
-    def __init__(self, rows: Tensor, cache: Tensor, scales: Tensor | None, scale: float | None, slots: Tensor) -> None:
-        self._fixed: tuple = (
-            ALL_THREADS if rows.numel() > TASK_ELEMENTS else 1,
-            *(*rows.shape, DTYPES[rows.dtype], *byte_strides(rows, 2)),
-            *(*cache.shape[:2], DTYPES[cache.dtype], *byte_strides(cache, 3)),
-            *(*byte_strides(slots, 1), slots.itemsize, *byte_strides(scales, 1), scale or 1.0),
+    def __init__(self, k: Side, v: Side, slots: Tensor) -> None:
+        k_rows, k_cache, *_ = k
+        self._threads = ALL_THREADS if k_rows.numel() > TASK_ELEMENTS else 1
+        self._sizes = (
+            *(*k_rows.shape, DTYPES[k_rows.dtype], *k_cache.shape[:2], DTYPES[k_cache.dtype]),
+            *(*byte_strides(slots, 1), slots.itemsize),
+        )
+        self._k_strides, self._v_strides = (
+            (*byte_strides(rows, 2), *byte_strides(cache, 3), *byte_strides(scales, 1), scale or 1.0)
+            for rows, cache, scales, scale in (k, v)
         )
 
-    def launch(self, rows: Tensor, cache: Tensor, scales: Tensor | None, slots: Tensor) -> bytes:
-        return _WRITE.launch(*self._fixed, rows.data_ptr(), cache.data_ptr(), address_of(scales), slots.data_ptr())
+    def launch(self, k: Side, v: Side, slots: Tensor) -> bytes:
+        return _WRITE.launch(
+            self._threads,
+            *self._sizes,
+            slots.data_ptr(),
+            *(*self._k_strides, *map(address_of, k[:3])),
+            *(*self._v_strides, *map(address_of, v[:3])),
+        )

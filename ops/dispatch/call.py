@@ -11,6 +11,7 @@ from prefixattn.counts import check_count
 from ..checks import limits
 from ..checks.batch import INT32, check_batch_tensors
 from ..checks.caches import check_caches, check_scale
+from ..checks.overlap import check_no_self_overlap
 from ..checks.tensors import FLOATS, check_last_axis, check_positive, check_tensor
 
 SCHEMA = (
@@ -82,7 +83,7 @@ VALUES = "cu_seqlens_q", "seqused_k", "block_table", "first_slot", "k_scales", "
 def check_call(call: Call) -> None:
     q, device = call.q, call.q.device
     check_tensor("q", q, ["tokens", "q_heads", "dim"], FLOATS)
-    tokens, q_heads, dim = q.shape
+    tokens, q_heads, _ = q.shape
     check_count("q", tokens, most=limits.MAX_TOKENS, of="tokens")
     check_caches(call.k_cache, call.v_cache, "q", q)
     pool, _, kv_heads, _ = call.k_cache.shape
@@ -103,8 +104,7 @@ def check_call(call: Call) -> None:
         if (tensor := getattr(call, name)) is not None:
             check_tensor(name, tensor, shape, dtypes, device)
             check_last_axis(name, tensor)
-    if any(size > 1 and stride < dim for size, stride in zip(q.shape[:2], call.out.stride())) and tokens:
-        raise ValueError(f"out must not overlap itself, got strides {call.out.stride()}")
+    check_no_self_overlap("out", call.out)
     if call.lse is not None and not call.lse.is_contiguous():
         raise ValueError(f"lse must be contiguous, got strides {call.lse.stride()}")
     check_scale("k_scale", call.k_scale, call.k_scales, call.k_cache)

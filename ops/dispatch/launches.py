@@ -20,6 +20,7 @@ from . import kernel_args
 from .call import Call
 from .tilings import Tiling, triton_tilings
 
+LARGE_CAP = 100
 FEW_MERGES = 64  # below this the merge is bound by latency, and fetches states ahead
 
 
@@ -69,7 +70,9 @@ class Launches:
         self.sizes = table_stride, len(call.seqused_k), min(call.slots, 2**31 - 1), pool, self.tokens
         self.q_strides, self.out_strides = q.stride()[:2], call.out.stride()[:2]
         self.views: tuple = tuple(kernel_args.byte_strides(cache) for cache in (k_cache, call.v_cache))
-        self.options = Options(*call.logit_factors, geometry.window, *[None] * 6)
+        scale, softcap = call.logit_factors
+        large_cap = softcap if (call.softcap or 0) > LARGE_CAP else None
+        self.options = Options(scale, softcap, large_cap, geometry.window, *[None] * 6)
         self.has_tensor_options = call.sinks is not None or call.alibi_slopes is not None or k_cache.dtype != q.dtype
         tensors = q, k_cache, call.v_cache, call.out, call.lse, call.first_slot is None
         key = kernel_args.specialization((tensors, self.q_strides, self.out_strides, self.views, self._options(call)))
@@ -101,7 +104,7 @@ class Launches:
             return self.options
         k_scale = kernel_args.scale(call.k_scale, call.k_scales, call.k_cache.dtype)
         v_scale = kernel_args.scale(call.v_scale, call.v_scales, call.v_cache.dtype)
-        return Options(*self.options[:3], call.sinks, call.alibi_slopes, *k_scale, *v_scale)
+        return Options(*self.options[:4], call.sinks, call.alibi_slopes, *k_scale, *v_scale)
 
     def __call__(self, call: Call, planned: Schedule | None) -> None:
         kernel_args.on_device(self.device, self.run, call, planned)

@@ -22,7 +22,7 @@ def _fake(op: Any, *args: Any) -> None:
         check_device(name, tensor, device)
 
 
-def define_op(schema: str) -> Callable[[Callable[..., None]], Any]:
+def define_op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., None]], Any]:
     """Register a function that returns nothing and writes the arguments that `schema` marks with `(a!)`.
 
     Such an op dispatches in a few microseconds, where a mutating `custom_op` takes tens. With no result, its fake
@@ -31,7 +31,7 @@ def define_op(schema: str) -> Callable[[Callable[..., None]], Any]:
 
     def register(function: Callable[..., None]) -> Any:
         name = schema.partition("(")[0]
-        _library.define(schema)
+        _library.define(schema, tags=tags)
         _library.impl(name, function, "CompositeExplicitAutograd")
         op = getattr(torch.ops.prefixattn, name).default
         torch.library.register_fake(op, functools.partial(_fake, op), lib=_library)

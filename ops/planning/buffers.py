@@ -50,6 +50,9 @@ class PlanMemory:
 
     def write_batch(self, batch: Batch) -> Batch:
         """Returns the batch with a table that its owner can no longer change."""
+        if torch.is_inference_mode_enabled():  # where torch would not count later writes to these tensors
+            with torch.inference_mode(False):
+                return self.write_batch(batch)
         count, width = len(batch.keys), 0 if batch.table is None else batch.table.shape[1]
         rows = self._maxima.requests if self._maxima else count
         sizes = [rows + 1, rows, count * width]

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from .host import plan_work
 # a host tensor that holds a plan's number.
 _plans: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_STALE = "plan was made for other cu_seqlens_q, seqused_k or block_table: call plan.update"
 
 
 class Sizes(NamedTuple):
@@ -49,6 +50,9 @@ class Plan:
         self.handle, _plans[number] = torch.from_numpy(np.array([number])), self
         self._replan(batch)
 
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("a plan cannot be copied or pickled: make another with plan_attention")
+
     @staticmethod
     def of(handle: Tensor) -> "Plan":
         return _plans[handle.tolist()[0]]
@@ -73,6 +77,10 @@ class Plan:
             made, needed = _facts(self.geometry, self.device), _facts(geometry, device)
             name = next(name for name in made if made[name] != needed[name])
             raise ValueError(f"plan was made for {name}={made[name]}, and this call has {name}={needed[name]}")
+        if self._count_writes() != self._own_writes:
+            raise ValueError(
+                "the plan's own cu_seqlens_q, seqused_k or block_table was changed: call plan.update instead"
+            )
         tokens, requests, slots, pages = self._needs
         most_tokens, most_requests = self.maxima or (tokens, requests)
         if not (tokens <= call.tokens <= most_tokens and requests <= call.requests <= most_requests):
@@ -94,7 +102,27 @@ class Plan:
             width = min(batch.table.shape[1], planned.table.shape[1])
             same = (batch.table[:count, :width] == planned.table[:, :width]).all()
         if not same or batch.starts[-1] != self._needs.tokens:
-            raise ValueError("plan was made for other cu_seqlens_q, seqused_k or block_table: call plan.update")
+            raise ValueError(_STALE)
+
+    def check_on_device(self, starts: Tensor, keys: Tensor, table: Tensor | None) -> None:
+        """Compare a call's values where the host cannot see them. It never waits, and the plan's own cost nothing."""
+        own_table = self.block_table
+        is_own = starts.data_ptr() == self.cu_seqlens_q.data_ptr() and keys.data_ptr() == self.seqused_k.data_ptr()
+        if is_own and (table is None or own_table is None or _same_rows(table, own_table)):
+            return
+        count = len(keys)
+        own_starts, own_keys = self.cu_seqlens_q[: count + 1], self.seqused_k[:count]
+        is_idle = own_starts.diff() == 0
+        same = (starts == own_starts).all() & ((keys == own_keys) | is_idle).all()
+        if table is not None and own_table is not None:
+            width = min(table.shape[1], own_table.shape[1])
+            first_slots = torch.arange(0, width * self.page_size, self.page_size, device=self.device)
+            is_unused = (first_slots >= own_keys[:, None]) | is_idle[:, None]
+            same &= ((table[:, :width] == own_table[:count, :width]) | is_unused).all()
+        torch._assert_async(same, _STALE)
+
+    def _count_writes(self) -> int:
+        return self.cu_seqlens_q._version + self.seqused_k._version + getattr(self.block_table, "_version", 0)
 
     def _replan(self, batch: Batch) -> None:
         try:
@@ -115,6 +143,7 @@ class Plan:
         self.seqused_k: Tensor = memory.seqused_k
         self.block_table: Tensor | None = memory.block_table
         self.schedule: Schedule = memory.schedule
+        self._own_writes = self._count_writes()
         # A call in a graph must be right for whatever an update brings.
         self.shares = batch.table is not None if self.maxima else work.shares
 
@@ -132,6 +161,10 @@ class Plan:
             check_count("block_table", batch.table.shape[1], most=self.block_table.shape[1], of="columns, in a graph,")
         if not any(all(map(int.__le__, needs, call)) for call in self.captured):
             raise ValueError(f"the batch needs {needs}, and the plan's CUDA graphs have only {sorted(self.captured)}")
+
+
+def _same_rows(table: Tensor, other: Tensor) -> bool:
+    return table.data_ptr() == other.data_ptr() and table.stride(0) == other.stride(0)
 
 
 def _facts(geometry: Geometry, device: torch.device) -> dict[str, object]:

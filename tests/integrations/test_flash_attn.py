@@ -268,5 +268,7 @@ def test_neither_call_reads_a_value_off_the_device():
         starts, each, table = (torch.empty(shape, dtype=torch.int32) for shape in (4, 3, (5, 2)))
     assert flash_attn_varlen_func(q, q, q, 2, starts, 2, starts, k_descale=descale).shape == q.shape
     lengths = {"cache_seqlens": each, "cache_batch_idx": each, "cache_leftpad": each, "page_table": table}
-    out = flash_attn_with_kvcache(q, cache, cache, q, q, cu_seqlens_q=starts, cu_seqlens_k_new=starts, **lengths)
+    out = flash_attn_with_kvcache(
+        q, cache, cache.clone(), q, q, cu_seqlens_q=starts, cu_seqlens_k_new=starts, **lengths
+    )
     assert out.shape == q.shape

@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 from importlib.resources import files
-from pathlib import Path
 
 import pytest
 import torch
@@ -217,7 +216,8 @@ def test_a_layer_that_it_cannot_serve_is_refused(make_layer, inputs):
 
 def in_new_process(code, *args):
     """What it prints after "=>", among vLLM's logs."""
-    output = subprocess.check_output([sys.executable, "-c", code, *args], text=True, cwd=Path(__file__).parent)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, "-c", code, *args], text=True, env=environment)
     return ast.literal_eval(re.search("=> (.*)", output)[1])
 
 

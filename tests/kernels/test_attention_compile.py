@@ -85,7 +85,7 @@ def count_compilations(backend):
                 inputs = make_inputs([own(size * 15, size)] * size, Format(2, 1, 64), "cpu")
                 if dense:
                     k_cache = inputs.k_cache.new_zeros(size, 1, 16 * size + 1, 64).transpose(1, 2)
-                    inputs = replace(inputs, k_cache=k_cache, v_cache=k_cache, block_table=None)
+                    inputs = replace(inputs, k_cache=k_cache, v_cache=k_cache.clone(), block_table=None)
                 for plan in inputs.plan(), inputs.plan(max_tokens=2000), None:
                     inputs.attend(backend, plan=plan, max_seqlen_q=size)
                 k, slots = inputs.q[:, :1], torch.arange(size * size + 1)[size % 2 :][: size * size]

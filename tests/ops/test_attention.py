@@ -1,7 +1,10 @@
 """Attention against the reference and against itself, on every back end."""
 
+import copy
 import math
+import pickle
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -140,9 +143,9 @@ def test_a_cache_is_never_copied(device, backend):
 
 
 def test_offsets_past_32_bits(device, backend):
-    k_cache = v_cache = torch.empty(131_073, 16, 8, 128, dtype=torch.bfloat16, device=device)
+    k_cache, v_cache = torch.empty(131_073, 2, 8, 8, 128, dtype=torch.bfloat16, device=device).unbind(1)
     sevens = torch.full((1, 8, 128), 7.0, dtype=torch.bfloat16, device=device)
-    ops.write_kv(sevens, sevens, k_cache, v_cache, int32([131_072 * 16], device), backend=backend)
+    ops.write_kv(sevens, sevens, k_cache, v_cache, int32([131_072 * 8], device), backend=backend)
     inputs = Inputs(torch.zeros_like(sevens), k_cache, v_cache, int32([[131_072]], device), [1], [1])
     assert_same_bits(serve(inputs, backend), sevens)
 
@@ -363,3 +366,68 @@ def test_values_that_the_host_cannot_see_never_lead_outside_a_tensor(fault, devi
     with unchecked():
         ops.paged_attention(**call, out=out, backend=backend)
     assert out.isfinite().all() and around.isfinite().sum() == out.numel()
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 5}, {"softcap": 20.0}], ids=str)
+@pytest.mark.parametrize(("side", "bad"), [(1, math.inf), (1, math.nan), (0, -math.inf)])
+def test_a_token_that_is_not_finite_spoils_only_the_rows_that_see_it(side, bad, options, device, backend):
+    inputs = make_inputs([own(0, 40)], Format(4, 2, 64, dtype=torch.float16), device, **options)
+    clean = serve(inputs, backend)
+    fresh = torch.ones(2, 1, 2, 64, dtype=torch.float16, device=device)
+    fresh[:, 0, 0] = torch.stack([cache[inputs.block_table[0, 1], 14, 0] for cache in inputs.args[1:3]])
+    fresh[side, 0, 1, 63] = bad
+    ops.write_kv(*fresh, inputs.k_cache, inputs.v_cache, inputs.block_table[0, 1:2] * 16 + 14, backend=backend)
+    clean[30 : 30 + options.get("window", 10), 2:] = math.nan
+    torch.testing.assert_close(serve(inputs, backend), clean, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_plan_refuses_to_be_copied(device):
+    plan = make_inputs([own(5, 1)], SMALL, device).plan()
+    for duplicate in copy.copy, copy.deepcopy, pickle.dumps:
+        with pytest.raises(TypeError, match="make another with plan_attention"):
+            duplicate(plan)
+
+
+def test_a_plan_needs_no_batch_beside_it(device, backend):
+    inputs = make_inputs([own(600, 2), own(9, 1)], SMALL, device)
+    for each in inputs, inputs.repaged(None):
+        assert_same_bits(ops.paged_attention(*each.args[:3], plan=each.plan(), backend=backend), each.attend(backend))
+    with pytest.raises(ValueError, match="leave out all three and pass a plan"):
+        ops.paged_attention(*inputs.args[:4], plan=inputs.plan())
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "seqused_k", "block_table"])
+def test_a_change_to_the_plans_own_tensors_is_refused(name, device, backend):
+    inputs = make_inputs([own(600, 2), own(9, 1)], SMALL, device)
+    with torch.inference_mode():
+        plan = inputs.plan()
+        ops.paged_attention(*inputs.args[:3], plan=plan, backend=backend)
+        getattr(plan, name)[1] -= 1
+    with pytest.raises(ValueError, match="was changed"):
+        ops.paged_attention(*inputs.args[:3], plan=plan, backend=backend)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion would end the process's use of the GPU")
+@pytest.mark.parametrize("maxima", [{}, {"max_tokens": 9, "max_requests": 4}], ids=["exact", "with maxima"])
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "seqused_k", "block_table"])
+def test_a_stale_plan_is_caught_where_the_host_cannot_see(name, maxima):
+    inputs = make_inputs([own(40, 2), own(9, 1)], SMALL, "cpu")
+    plan = inputs.plan(**maxima)
+    with unchecked():
+        inputs.block_table[1, 2] = -1  # which no row needs
+        check_close(inputs, inputs.attend("triton", plan=plan))
+        getattr(inputs, name).view(-1)[1] -= 1
+        with pytest.raises(RuntimeError, match="plan was made for other"):
+            inputs.attend("triton", plan=plan)
+        with mock.patch.object(torch, "_assert_async", side_effect=AssertionError):
+            ops.paged_attention(*inputs.args[:3], plan=plan, backend="triton")
+
+
+def test_the_output_may_replace_the_queries(device, backend):
+    inputs = make_inputs([own(2_300, 3), own(0, 40)], SMALL, device)
+    assert_same_bits(serve(inputs, backend), serve(inputs, backend, out=inputs.q))
+
+
+def test_a_huge_cap_is_all_but_none(device, backend):
+    inputs = make_inputs([own(200, 3)], SMALL._replace(dtype=torch.float16), device, softcap=1e6)
+    check_close(inputs, serve(inputs, backend))

@@ -205,3 +205,19 @@ def test_asking_for_a_gradient_is_an_error(inputs):
             call()
     with torch.no_grad():
         assert_same_bits(inputs.attend(), expected)
+
+
+def test_tensors_that_are_written_must_not_overlap(inputs, host_backend):
+    memory, k = zeros(5, 4, 64), zeros(1, 2, 64)
+    for change, message in (
+        ({"out": memory.as_strided((3, 4, 64), (64, 64, 1))}, "out must not overlap itself"),
+        ({"q": memory[:3], "out": memory[1:4]}, "out and q must not share"),
+        ({"out": inputs.v_cache.view(-1, 4, 64)[:3]}, "out and v_cache must not share"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ops.paged_attention(**dict(zip(NAMES, inputs.args)) | change, backend=host_backend)
+    pool = zeros(4, 16, 2, 64)
+    for k_cache, v_cache in (pool, pool), (pool[:3], pool[1:]), (pool[:1].expand(2, -1, -1, -1), pool[2:]):
+        with pytest.raises(ValueError, match=r"k_cache (and v_cache must not share|must not overlap)"):
+            ops.write_kv(k + 1, k + 1, k_cache, v_cache, int32([0]), backend=host_backend)
+    assert not pool.any()

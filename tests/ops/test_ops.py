@@ -47,21 +47,21 @@ def test_write_kv_rounds_and_saturates_fp8(shape, device, backend):
     slots = torch.randperm(8, device=device)
     ops.write_kv(k, v, *ours, slots, k_scale=scale, v_scale=scale, backend=backend)
     reference.write_kv(k, v, *expected, slots, k_scale=scale, v_scale=scale)
-    assert_same_bits(bits(ours), bits(expected))
-    assert ours.float().abs().max() == 448
+    assert_same_bits(bits(ours) & ~(ours.float().isnan() * 0x80).byte(), bits(expected))  # a NaN has either sign
+    assert ours[1].float().abs().max() == 448 and ours[0].float().isnan().sum() == 64
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_a_slot_that_the_host_cannot_see_writes_nothing_outside_the_pool(device, backend, monkeypatch):
     monkeypatch.setattr("prefixattn.ops.write._check_values", lambda *_: None)
-    memory, k = torch.zeros(6, 4, 1, 8, device=device), torch.ones(3, 1, 8, device=device)
-    ops.write_kv(k, k, memory[2:4], memory[2:4], int32([8, -2, 2**31 - 1], device), backend=backend)
+    memory, k = torch.zeros(12, 4, 1, 8, device=device), torch.ones(3, 1, 8, device=device)
+    ops.write_kv(k, k, memory[2:4], memory[8:10], int32([8, -2, 2**31 - 1], device), backend=backend)
     assert not memory.any()
 
 
 def test_writing_no_tokens_changes_nothing(device, backend):
     cache = torch.ones(2, 4, 1, 8, device=device)
-    ops.write_kv(cache[0, :0], cache[0, :0], cache, cache, int32([], device), backend=backend)
+    ops.write_kv(cache[0, :0], cache[0, :0], cache, cache.clone(), int32([], device), backend=backend)
     assert cache.all()
 
 
@@ -78,9 +78,10 @@ def test_merged_halves_are_attention_over_all_keys(dtype, device, backend):
         torch.testing.assert_close(lse, expected_lse.float())
 
 
-def test_an_empty_state_merges_as_nothing(device, backend):
+@pytest.mark.parametrize("mark", [-math.inf, math.inf])
+def test_an_empty_state_merges_as_nothing(mark, device, backend):
     out, lse = torch.randn(2, 3, 8, device=device), torch.randn(2, 3, device=device)
-    empty = torch.full_like(out, math.nan), torch.full_like(lse, -math.inf)
+    empty = torch.full_like(out, math.nan), torch.full_like(lse, mark)
     for merge in lambda *states: ops.merge_states(*states, backend=backend), reference.merge_states:
         for a, b in zip(merge(*empty, out, lse), (out, lse)):
             assert_same_bits(a.float(), b)
@@ -168,3 +169,7 @@ def test_the_torch_back_end_joins_blocks_of_keys_and_pages_of_any_size(device, m
         inputs = make_inputs([own(500, 200)], Format(2, 1, 8), device, **options)
         for page in 7, 200:
             assert_same_bits(inputs.repaged(page).attend("torch"), inputs.expected().bfloat16())
+
+
+def test_inductor_keeps_attention_out_of_its_cuda_graphs():
+    assert torch.Tag.cudagraph_unsafe in torch.ops.prefixattn.paged_attention.default.tags

@@ -118,9 +118,10 @@ def take_next(_: Any, counter: Any) -> tuple:
 
 
 def layout_of(*records: type) -> np.dtype:
-    """The fields of some named tuples, end to end, as int64 or float64."""
+    """The fields of some named tuples, end to end. Each is an int64, a float64 or another named tuple."""
+    scalars = {int: np.dtype(np.int64), float: np.dtype(np.float64)}
     hints = [pair for record in records for pair in get_type_hints(record).items()]
-    return np.dtype([(name, np.float64 if kind is float else np.int64) for name, kind in hints])
+    return np.dtype([(name, scalars[kind] if kind in scalars else layout_of(kind)) for name, kind in hints])
 
 
 @intrinsic

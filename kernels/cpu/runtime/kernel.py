@@ -4,6 +4,7 @@ import functools
 import struct
 from collections.abc import Callable
 
+import numpy as np
 from numba import types
 from torch import Tensor
 
@@ -14,6 +15,12 @@ from .threads import Header
 ALL_THREADS = 1 << 20
 
 
+def _struct_format(layout: np.dtype) -> str:
+    if layout.names:
+        return "".join(_struct_format(layout[name]) for name in layout.names)
+    return "d" if layout.kind == "f" else "q"
+
+
 class Kernel:
     """`count_tasks(args)` says how many tasks there are, and `run_task(args, task, scratch)` does one.
 
@@ -22,8 +29,7 @@ class Kernel:
 
     def __init__(self, count_tasks: Callable, run_task: Callable, *records: type) -> None:
         self._count_tasks, self._run_task, self._layout = count_tasks, run_task, layout_of(*records)
-        codes = ["d" if field[1].endswith("f8") else "q" for field in layout_of(Header, *records).descr]
-        self._packer = struct.Struct("".join(codes))
+        self._packer = struct.Struct(_struct_format(layout_of(Header, *records)))
 
     def launch(self, most_threads: int, *fields: float) -> bytes:
         return self._packer.pack(self.address, self._packer.size, most_threads, *fields)
