@@ -1,5 +1,6 @@
 """One request's hold on its pages."""
 
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,7 +119,7 @@ class Lease:
             self.written = length
 
     def finish(self, completion_tokens: int = 0) -> Usage:
-        """Releases the lease and counts the request, whose prompt must be published. An alert is raised last."""
+        """Releases the lease and counts the request, whose prompt must be published. `on_alert` is called last."""
         self._check_open()
         check_count("completion_tokens", completion_tokens)
         if self.written < self.usage.prompt_tokens:
@@ -133,8 +134,24 @@ class Lease:
             tenant.meter.count(usage, self.miss)
             alert = None if self._prefix else tenant.meter.watch(usage, self.miss)  # warming a prefix is meant to miss
         if alert and tenant.policy.on_alert:
-            tenant.policy.on_alert(alert)
+            try:
+                tenant.policy.on_alert(alert)
+            except Exception:  # a broken alarm must not cost a request its result
+                logging.getLogger("prefixattn").exception("on_alert failed")
         return usage
+
+    def cancel(self, completion_tokens: int = 0) -> None:
+        """Like `release`, but if any work was published, it counts the request as far as that goes."""
+        check_count("completion_tokens", completion_tokens)
+        tenant, cached = self._tenant, self.cached
+        if self not in tenant.leases or self.written == cached:
+            return self.release()
+        done = min(self.written, self.usage.prompt_tokens)
+        undone = self.usage.prompt_tokens - done
+        usage = Usage(done, cached, max(self.usage.cache_write_tokens - undone, 0), completion_tokens)
+        with tenant.guard:
+            self._give_back()
+            tenant.meter.count(usage, self.miss.shortened(done - cached))
 
     def release(self) -> None:
         """Gives the pages back and counts nothing. What was published stays cached. A second call does nothing."""

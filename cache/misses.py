@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from itertools import accumulate
 from zlib import crc32
 
 from .checks import TOKEN_BYTES
@@ -49,6 +50,14 @@ class Miss:
     lost: dict[Reason, int]
     text: str = ""
 
+    def shortened(self, tokens: int) -> "Miss":
+        """With only the first `tokens` of those that were lost."""
+        before = accumulate(self.lost.values(), initial=0)
+        lost = {
+            reason: min(count, tokens - at) for (reason, count), at in zip(self.lost.items(), before) if at < tokens
+        }
+        return replace(self, lost=lost)
+
     def __str__(self) -> str:
         return _SENTENCES[self.reason].format(self.position) + (f": {self.text!r}" if self.text else "")
 
@@ -60,6 +69,7 @@ class History:
         self._page_size = page_size
         self._limit = limit
         self._fates: OrderedDict[tuple[int, int, int], Reason] = OrderedDict()
+        self._keys_of: dict[int, set[tuple[int, int, int]]] = {}  # by tenant
 
     def record(self, tenant: int, start: int, digest: int, tokens: bytes, ends: Iterable[int], reason: Reason) -> None:
         """Remembers the prefixes of the rising lengths `ends`. `tokens` lie from `start` on, after `digest`."""
@@ -68,11 +78,13 @@ class History:
             stop = (end - start) * TOKEN_BYTES
             digest, at = crc32(tokens[at:stop], digest), stop
             keys.append((tenant, end, digest))
+        self._keys_of.setdefault(tenant, set()).update(keys)
         for key in reversed(keys):  # a head is recalled first, so it is forgotten last
             self._fates[key] = reason
             self._fates.move_to_end(key)
         while self._limit is not None and len(self._fates) > self._limit:
-            self._fates.popitem(last=False)
+            oldest, _ = self._fates.popitem(last=False)
+            self._keys_of[oldest[0]].discard(oldest)
 
     def recall(self, tenant: int, tokens: bytes, matched: int) -> dict[Reason, int]:
         """Counts the tokens past `matched` that the cache once had, by fate, the nearest first."""
@@ -94,5 +106,6 @@ class History:
         return lost
 
     def forget(self, tenant: int) -> None:
-        for key in [key for key in self._fates if key[0] == tenant]:
-            del self._fates[key]
+        for key in self._keys_of.get(tenant, ()):
+            self._fates.pop(key, None)
+        self._keys_of.pop(tenant, None)

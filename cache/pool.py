@@ -1,5 +1,6 @@
 """Page numbers, and who needs each."""
 
+from array import array
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -29,6 +30,9 @@ class PagePool:
         self.holds = self._links = self._writers = NO_PAGES
         self.prompt_ends = NO_PAGES  # the length of the prompt that ends inside a page, or 0
         self._free: list[int] = []
+        # By writer: at least the pages that it still has, so that no drop has to scan the pool.
+        self._given_to: dict[int, array] = {}
+        self._listed_after_sweep: dict[int, int] = {}
 
     @property
     def used(self) -> int:
@@ -47,7 +51,8 @@ class PagePool:
         del self._free[len(self._free) - count :]
         writers = self._writers[pages]
         is_stale = (writers != NOBODY) & (writers != tenant)
-        self._writers[pages] = np.where(is_stale, SEVERAL, tenant)
+        self.set_writer(pages[is_stale], SEVERAL)
+        self.set_writer(pages[writers == NOBODY], tenant)
         self.prompt_ends[pages] = 0
         self.hold(pages)
         return pages, pages[is_stale]
@@ -76,12 +81,30 @@ class PagePool:
 
     def written_by(self, tenant: int) -> Pages:
         """Every page that may have `tenant`'s keys, but for those that a running request is about to zero."""
-        return np.flatnonzero((self._writers == tenant) | ((self._writers == SEVERAL) & (self.holds == 0))).astype(
-            np.int32
-        )
+        unclaimed = self._pages_of(SEVERAL)
+        return np.sort(join([self._pages_of(tenant), unclaimed[self.holds[unclaimed] == 0]]))
 
-    def set_writer(self, pages: Pages, tenant: int) -> None:
-        self._writers[pages] = tenant
+    def set_writer(self, pages: Pages, writer: int) -> None:
+        if len(pages):
+            given = self._given_to.setdefault(writer, array("i"))
+            given.frombytes(pages.tobytes())
+            self._writers[pages] = writer
+            if len(given) > 2 * self._listed_after_sweep.get(writer, 32):
+                self._pages_of(writer)
+
+    def disown(self, pages: Pages, tenant: int) -> None:
+        """They have been zeroed, and the tenant is gone."""
+        self._writers[pages] = NOBODY
+        self._given_to.pop(tenant, None)
+        self._listed_after_sweep.pop(tenant, None)
+
+    def _pages_of(self, writer: int) -> Pages:
+        """Also sweeps from the writer's list the pages that have passed to others."""
+        listed = np.unique(np.array(self._given_to.get(writer, ()), np.int32))
+        pages = listed[self._writers[listed] == writer]
+        self._given_to[writer] = array("i", pages.tobytes())
+        self._listed_after_sweep[writer] = len(pages) + 32
+        return pages
 
     def forget_needs(self) -> None:
         """The first step of a rebuild. Once all links and holds are made again, `collect_all` is the last."""

@@ -127,7 +127,7 @@ class PrefixCache:
         pages = self._pool.written_by(owner.root.tenant)
         if zero:
             zero(pages)
-        self._pool.set_writer(pages, NOBODY)
+        self._pool.disown(pages, owner.root.tenant)
         self._tenants.pop(tenant, None)
         return pages
 

@@ -10,7 +10,7 @@ from .usage import Usage
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot of one tenant's finished requests. `lost` counts uncached prompt tokens by cause."""
+    """A snapshot of one tenant's finished and cancelled requests. `lost` counts uncached prompt tokens by cause."""
 
     requests: int
     usage: Usage

@@ -12,6 +12,7 @@ from prefixattn.ops.layers import gated_silu, matmul, rms_norm, rope, warm_up_ma
 
 from . import angles
 from .config import LlamaConfig
+from .versions import WeightVersion
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -40,6 +41,7 @@ class Llama:
         self._layers = [self._allocate_layer(index) for index in range(config.num_hidden_layers)]
         self._norm = self._allocate({"model.norm.weight": hidden})
         self._head = self._embedding if config.tie_word_embeddings else self._allocate({HEAD: vocab}, hidden)
+        self.version = WeightVersion(self.weights.values())
 
     def forward(self, token_ids: Tensor, positions: Tensor, slot_mapping: Tensor, kv: Tensor, plan: Plan) -> Tensor:
         """Write the fresh tokens' keys and values, and return their last hidden states `[tokens, hidden]`.
@@ -56,13 +58,12 @@ class Llama:
         """The rest of `forward`. Only our ops compute here, so the "cpu" back end can record it."""
         config, backend = self.config, self.backend
         q_heads, kv_heads, eps = config.num_attention_heads, config.num_key_value_heads, config.rms_norm_eps
-        batch = (plan.cu_seqlens_q, plan.seqused_k, plan.block_table)
         for layer, (k_cache, v_cache) in zip(self._layers, kv):
             qkv = matmul(rms_norm(x, layer.attention_norm, eps, backend=backend), layer.qkv, backend=backend)
             qk, v = qkv.unflatten(1, (-1, config.head_dim)).split([q_heads + kv_heads, kv_heads], 1)
             q, k = rope(qk, cos_sin, backend=backend).split([q_heads, kv_heads], 1)
             write_kv(k, v, k_cache, v_cache, slot_mapping, backend=backend)
-            attended = paged_attention(q, k_cache, v_cache, *batch, plan=plan, backend=backend)
+            attended = paged_attention(q, k_cache, v_cache, plan=plan, backend=backend)
             x = matmul(attended.flatten(1), layer.attention_out, residual=x, backend=backend)
             gate_up = matmul(rms_norm(x, layer.mlp_norm, eps, backend=backend), layer.gate_up, backend=backend)
             x = matmul(gated_silu(gate_up, backend=backend), layer.down, residual=x, backend=backend)
@@ -105,6 +106,7 @@ class Llama:
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Copy in weights that `check_weights` has accepted."""
         self.is_whole = False
+        self.version.advance()
         for name, own in self.weights.items():
             own.copy_(weights[name])
         self.is_whole = True
@@ -132,6 +134,7 @@ class Llama:
             down=allocate({"mlp.down_proj": hidden}, inner),
         )
 
+    @torch.inference_mode(False)  # or torch would not count changes to it
     def _allocate(self, rows: dict[str, int], *columns: int) -> Tensor:
         """One tensor that stacks the named weights, so that one matmul serves them all."""
         fused = torch.empty(sum(rows.values()), *columns, device=self.device, dtype=self.dtype)

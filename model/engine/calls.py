@@ -19,7 +19,6 @@ class Calls:
         self._leases_before: dict[FrameType | None, set[Lease]] = {}  # by the call's frame
 
     def run(self, call: Callable[[], None]) -> None:
-        self.clean_up()
         self._leases_before[inspect.currentframe()] = self._cache.leases
         try:
             call()

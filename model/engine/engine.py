@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -56,6 +57,14 @@ class Result(Score):
     seconds_to_first_token: float | None
 
 
+class NotFiniteError(ValueError):
+    """Some requests of a call failed. `results` has None for those, and the results of the others."""
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
+
+
 class Engine:
     """A Llama with its KV pool and prefix cache. Calls from several threads take turns.
 
@@ -91,6 +100,8 @@ class Engine:
         self._codec = Codec(tokenizer, model.config.vocab_size, model.config.max_position_embeddings)
         self._lock = threading.RLock()
         self._calls = Calls(self.cache)
+        self._cached_version = model.version.current  # of the weights that made the cached keys
+        _engines.add(self)
         backend = resolve(model.backend, model.device)
         if backend == "cpu" or (on_gpu and backend == "triton"):
             self.runner.warm_up(max_step_tokens)
@@ -164,7 +175,7 @@ class Engine:
                 check_count("seed", each)
             request.seed(each)
         self._run(job, requests)
-        return [self._result(request, return_logits, started) for request in requests]
+        return self._collect(requests, lambda request: self._result(request, return_logits, started))
 
     def score(
         self,
@@ -183,7 +194,7 @@ class Engine:
         for request, tokens in zip(requests, forced):
             request.force(tokens)
         self._run(Job(self._acquire, progress), requests)
-        return [Score(_logprobs(request), request.usage, request.lease.miss) for request in requests]
+        return self._collect(requests, lambda request: Score(_logprobs(request), request.usage, request.lease.miss))
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that `generate` would make of a prompt."""
@@ -208,30 +219,34 @@ class Engine:
 
         request = Request(self._codec.encode("prefix", prefix, closes=False), tenant, 0)
         self._run(Job(acquire, progress), [request])
-        return request.usage
+        return self._collect([request], lambda request: request.usage)[0]
 
     def refresh_prefix(self, name: str, tenant: str | None = None, *, ttl: float | None = None) -> ExplicitPrefix:
         """Start the prefix's lifetime again: `ttl` seconds, or as long as before."""
         with self._lock:
+            self._catch_up()
             return self.cache.refresh_prefix(name, tenant=tenant, ttl=ttl)
 
     def delete_prefix(self, name: str, tenant: str | None = None) -> None:
         with self._lock:
+            self._catch_up()
             self.cache.delete_prefix(name, tenant=tenant)
 
     def list_prefixes(self, tenant: str | None = None) -> list[ExplicitPrefix]:
         with self._lock:
+            self._catch_up()
             return self.cache.list_prefixes(tenant=tenant)
 
     def stats(self, tenant: str | None = None) -> Stats:
         """One tenant's running totals and recent hit rate."""
         with self._lock:
+            self._catch_up()
             return self.cache.stats(tenant=tenant)
 
     def drop_tenant(self, tenant: str | None) -> None:
         """Remove a tenant's prefixes and statistics, and zero every page that holds its keys and values."""
         with self._lock:
-            self._calls.clean_up()
+            self._catch_up()
             self.cache.drop_tenant(tenant, self.runner.zero_pages)
 
     def load_weights(self, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
@@ -241,9 +256,20 @@ class Engine:
         weights = dict(weights)
         self.model.check_weights(weights)
         with self._lock:
-            self._calls.clean_up()
+            self._catch_up()
             self.cache.clear()
             self.model.load_weights(weights)
+
+    def weights_changed(self) -> None:
+        """Report a write that torch cannot see, such as one through `.data`. All engines on the model then miss."""
+        self.model.version.advance()
+
+    def _catch_up(self) -> None:
+        """Each call starts with this, under the lock."""
+        self._calls.clean_up()
+        if (version := self.model.version.current) != self._cached_version:
+            self.cache.clear()
+            self._cached_version = version
 
     def _check_end_tokens(self, ids: Collection[int]) -> frozenset[int]:
         if not isinstance(ids, Collection):
@@ -271,9 +297,18 @@ class Engine:
 
     def _run(self, job: Job, requests: list[Request]) -> None:
         with self._lock:
+            self._catch_up()
             if not self.model.is_whole:
                 raise RuntimeError("load_weights was interrupted, and the weights are half new: call it again")
-            self._calls.run(lambda: Scheduler(self.runner, self.cache.policy, job, requests).run(self.max_step_tokens))
+            scheduler = Scheduler(self.runner, self.cache.policy, job, requests, self._cached_version)
+            self._calls.run(lambda: scheduler.run(self.max_step_tokens))
+
+    def _collect(self, requests: list[Request], outcome: Callable[[Request], Any]) -> list[Any]:
+        results = [None if request.failed else outcome(request) for request in requests]
+        if failed := [index for index, request in enumerate(requests) if request.failed]:
+            cause = f"the weights are not, or the model overflows {self.model.dtype}"
+            raise NotFiniteError(f"the logits of prompts {failed} are not finite: {cause}", results)
+        return results
 
     def _acquire(self, request: Request) -> Lease:
         lease = self.cache.acquire(request.prompt, tenant=request.tenant, reserve=request.reserve)
@@ -295,6 +330,17 @@ class Engine:
             finish_reason="stop" if request.stopped else "length",
             seconds_to_first_token=None if request.first_token_at is None else request.first_token_at - started,
         )
+
+
+def _unlock_engines() -> None:
+    """In a forked child, where a thread that held a lock is gone. Its call is cleaned up like an interrupted one."""
+    for engine in _engines:
+        engine._lock = threading.RLock()
+
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_engines)
 
 
 def _logprobs(request: Request) -> Tensor:

@@ -33,6 +33,7 @@ class Request:
         self.logprobs: list[float] = []
         self.logits: list[Tensor] = []
         self.stopped = False
+        self.failed = False  # its numbers are not finite
         self.first_token_at: float | None = None
 
     @property

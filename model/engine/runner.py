@@ -75,7 +75,10 @@ class Runner:
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The last hidden states of the rows that need logits. The next call may overwrite them."""
+        """The last hidden states of each chunk's rows that need logits, or if none does, of its last row.
+
+        The next call may overwrite them.
+        """
         step = self._pack(chunks)
         if all(len(chunk.tokens) == chunk.logit_rows == 1 for chunk in chunks) and (graph := self._graph(len(chunks))):
             graph.inputs.copy_(_pad(step.inputs, graph.inputs.shape[1]), non_blocking=True)
@@ -178,7 +181,7 @@ class Runner:
         positions = seqused_k[owner] - from_end
         slots = table[owner, positions // self.page_size].astype(np.int64) * self.page_size + positions % self.page_size
         inputs = np.stack([np.concatenate([chunk.tokens for chunk in chunks]), positions, slots])
-        logit_rows = np.flatnonzero(from_end <= np.array([chunk.logit_rows for chunk in chunks])[owner])
+        logit_rows = np.flatnonzero(from_end <= np.array([max(chunk.logit_rows, 1) for chunk in chunks])[owner])
         batch = (torch.from_numpy(cu_seqlens_q), torch.from_numpy(seqused_k), torch.from_numpy(table))
         return Step(torch.from_numpy(inputs), batch, torch.from_numpy(logit_rows))
 

@@ -42,7 +42,10 @@ class Job:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, policy: CachePolicy, job: Job, requests: Sequence[Request]) -> None:
+    def __init__(
+        self, runner: Runner, policy: CachePolicy, job: Job, requests: Sequence[Request], weight_version: int
+    ) -> None:
+        self._weight_version = weight_version
         self._runner, self._policy, self._job = runner, policy, job
         self._waiting = deque(requests)
         self._running: list[Request] = []
@@ -50,11 +53,15 @@ class Scheduler:
         self._finished = Progress(0, sum(len(request.prompt) for request in requests), 0, 0, len(requests))
 
     def run(self, max_step_tokens: int) -> None:
-        """If this raises, the caller must release the leases."""
-        while self._waiting or self._running:
-            self._step(self._schedule(max_step_tokens))
-            if self._job.progress:
-                self._job.progress(functools.reduce(_add, self._running, self._finished))
+        """If this raises, a lease may be left open for the caller to release."""
+        try:
+            while self._waiting or self._running:
+                self._step(self._schedule(max_step_tokens))
+                if self._job.progress:
+                    self._job.progress(functools.reduce(_add, self._running, self._finished))
+        finally:
+            for request in self._running:
+                request.lease.cancel(len(request.logprobs))
 
     def _schedule(self, budget: int) -> dict[Request, Chunk]:
         """Every running request gets a token. What is left of the budget goes to prompts, oldest first."""
@@ -105,6 +112,9 @@ class Scheduler:
 
     def _step(self, chunks: dict[Request, Chunk]) -> None:
         hidden = self._runner.run(list(chunks.values()))
+        if self._runner.model.version.current != self._weight_version:
+            raise RuntimeError("the weights changed while requests were running")
+        hidden = self._check_chunks_without_logits(chunks, hidden)
         rows = [
             (request, chunk.start + len(chunk.tokens) - back)
             for request, chunk in chunks.items()
@@ -114,10 +124,21 @@ class Scheduler:
             self._predict(hidden[start : start + MAX_LOGIT_ROWS], rows[start : start + MAX_LOGIT_ROWS])
         for request, chunk in chunks.items():
             request.computed += len(chunk.tokens)
-            if request.is_done:
+            if request.is_done or request.failed:
                 self._finish(request)
             elif chunk.start < len(request.prompt):
                 request.lease.publish(min(request.computed, len(request.prompt)))
+
+    def _check_chunks_without_logits(self, chunks: dict[Request, Chunk], hidden: Tensor) -> Tensor:
+        """Returns the other rows. A key or value that is not finite spoils every later row, so the last one tells."""
+        silent = [request for request, chunk in chunks.items() if not chunk.logit_rows]
+        if not silent:
+            return hidden
+        is_silent = [not chunk.logit_rows for chunk in chunks.values() for _ in range(max(chunk.logit_rows, 1))]
+        mask = torch.tensor(is_silent, device=hidden.device)
+        for request, is_finite in zip(silent, hidden[mask].isfinite().all(1).tolist()):
+            request.failed = not is_finite
+        return hidden[~mask]
 
     def _predict(self, hidden: Tensor, rows: Sequence[tuple[Request, int]]) -> None:
         """Each row is a request and the position of the token that the row's hidden state predicts."""
@@ -128,18 +149,21 @@ class Scheduler:
         else:
             tokens = torch.tensor([int(request.tokens[position]) for request, position in rows], device=logits.device)
         logprobs = log_softmax(logits, backend=model.backend).gather(1, tokens[:, None])[:, 0].tolist()
-        if any(map(math.isnan, logprobs)):
-            raise ValueError(f"the logits are not finite: the weights are not, or the model overflows {model.dtype}")
         for (request, _), token, logprob in zip(rows, tokens.tolist(), logprobs):
-            request.accept(token, logprob, job.end_tokens)
+            request.failed |= math.isnan(logprob)
+            if not request.failed:
+                request.accept(token, logprob, job.end_tokens)
         if job.keep_logits:
             for (request, _), row in zip(rows, logits.cpu()):
                 request.logits.append(row)
 
     def _finish(self, request: Request) -> None:
-        request.lease.extend(request.new_tokens)
-        request.lease.publish(request.computed)
-        request.usage = request.lease.finish(len(request.logprobs))
+        if request.failed:
+            request.lease.cancel(len(request.logprobs))
+        else:
+            request.lease.extend(request.new_tokens)
+            request.lease.publish(request.computed)
+            request.usage = request.lease.finish(len(request.logprobs))
         self._running.remove(request)
         self._pool_is_busy = False
         self._finished = _add(self._finished, request)
@@ -149,5 +173,5 @@ def _add(progress: Progress, request: Request) -> Progress:
     return progress._replace(
         prompt_tokens_done=progress.prompt_tokens_done + min(request.computed, len(request.prompt)),
         new_tokens=progress.new_tokens + len(request.logprobs),
-        requests_done=progress.requests_done + request.is_done,
+        requests_done=progress.requests_done + (request.is_done or request.failed),
     )

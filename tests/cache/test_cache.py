@@ -322,10 +322,10 @@ def test_a_timestamp_at_the_front_raises_one_alert_that_points_at_it():
     assert cache.stats(tenant="shop").recent_hit_rate == 3 / 204
 
 
-def test_an_alert_that_raises_leaks_nothing():
+def test_an_alert_that_raises_is_logged_and_leaks_nothing(caplog):
     cache = make(window=1, on_alert=lambda alert: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        serve(cache, text(1, 40))
+    serve(cache, text(1, 40))
+    assert "ZeroDivisionError" in caplog.text
     assert (cache.held_pages, cache.stats().requests) == (0, 1)
 
 
@@ -368,3 +368,14 @@ def test_bad_tokens_are_refused(tokens):
 def test_misuse_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_drop_finds_its_tenants_pages_however_often_they_changed_hands():
+    cache, last_writer = make(8, 4), {}
+    for turn in range(400):
+        tenant = "abc"[turn % 3]
+        with cache.acquire([turn] * (1 + turn % 13), tenant=tenant) as lease:
+            last_writer |= dict.fromkeys(lease.pages.tolist(), tenant)
+            lease.publish(1)
+    for tenant in "abc":
+        assert cache.drop_tenant(tenant).tolist() == sorted(page for page in last_writer if last_writer[page] == tenant)

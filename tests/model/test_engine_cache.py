@@ -65,12 +65,12 @@ def test_tenants_share_nothing_inside_a_batch():
 
 @pytest.mark.parametrize(("layers", "cached"), [(1, 0), (3, 32)])
 @pytest.mark.parametrize("enter", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
-def test_a_failed_step_publishes_nothing_and_counts_nothing(enter, layers, cached):
+def test_a_failed_step_publishes_nothing_and_only_earlier_steps_count(enter, layers, cached):
     engine = make_engine(max_step_tokens=32)
     with fail_after(layers), pytest.raises(KeyboardInterrupt):
         enter(engine, None)
     assert_idle(engine)
-    assert engine.list_prefixes() == [] and engine.stats().requests == 0
+    assert engine.list_prefixes() == [] and engine.stats().usage == Usage(cached, 0, cached)
     assert probe(engine, A)[0] <= cached
 
 
@@ -252,8 +252,7 @@ def test_a_timestamp_at_the_front_trips_the_alert_and_is_quoted():
     assert alert.miss.reason is Reason.DIVERGED and "2027-01-02 09:41:02 Follow" in alert.miss.text
 
 
-def test_an_alert_that_raises_leaks_no_page():
+def test_an_alert_that_raises_loses_no_result():
     engine = make_engine(policy=CachePolicy(window=1, on_alert=mock.Mock(side_effect=ConnectionError)))
-    with pytest.raises(ConnectionError):
-        engine.generate([A, B], [1, 5])
+    assert [len(result.token_ids) for result in engine.generate([A, B], [1, 5])] == [1, 5]
     assert_idle(engine)

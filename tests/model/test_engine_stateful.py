@@ -1,18 +1,23 @@
-"""Random requests, expiries, pins, evictions and failures, on a pool that is nearly always full."""
+"""Random requests, expiries, pins, interrupts, overflows and new weights, on a pool that is nearly always full."""
 
 import contextlib
 import functools
+import math
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from interrupts import trace_lines
 from tiny_llama import assert_idle, assert_same_bits, cold, fail_after, make_engine, tokens
 
 from prefixattn.cache import CachePolicy, PoolFullError, Reason
+from prefixattn.model import NotFiniteError
 
 TENANTS = (None, "", "None")
 NEW_TOKENS = 3
+INFINITE = 2  # a token that no prompt here has, and no answer
 tenants, names = st.sampled_from(TENANTS), st.sampled_from("ab")
 failures = st.one_of(st.none(), st.none(), st.integers(1, 7))
 # A few stems with a few endings, so that prompts often meet, part inside a page, and come back.
@@ -26,6 +31,11 @@ prompts = st.builds(
 
 def common_length(a, b):
     return next((index for index, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
+def with_an_infinite_token(engine):
+    engine.model.weights["model.embed_tokens.weight"][INFINITE] = math.inf
+    return engine
 
 
 @functools.cache
@@ -45,6 +55,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.now = self.seed = 0
         self.policy = CachePolicy(clock=lambda: self.now, **policy)
         self.engine = make_engine(8 * pages, page_size=8, max_step_tokens=max_step_tokens, policy=self.policy)
+        with_an_infinite_token(self.engine)
         self.sent = {tenant: [] for tenant in TENANTS}  # every sequence that the tenant may have cached
         self.pins = {tenant: {} for tenant in TENANTS}  # name: (tokens, expiry)
 
@@ -115,10 +126,33 @@ class EngineMachine(RuleBasedStateMachine):
         self.engine.drop_tenant(tenant)
         self.sent[tenant], self.pins[tenant] = [], {}
 
-    @rule()
-    def load_weights(self):
+    @rule(batch=st.lists(st.tuples(prompts, tenants), min_size=1, max_size=3), line=st.integers(0, 1200))
+    def interrupt(self, batch, line):
+        self.send(batch)
+        texts, owners = zip(*batch)
+        with self.perhaps_failing(None):
+            trace_lines(lambda: self.engine.generate(texts, NEW_TOKENS, owners), ["cache", "model"], [line])
+
+    @rule(prompt=prompts, tenant=tenants)
+    def overflow(self, prompt, tenant):
+        """Beside a good request with the same prompt."""
+        self.send([(prompt, tenant)])
+        with self.perhaps_failing(None), pytest.raises(NotFiniteError):
+            try:
+                self.engine.generate([(*prompt, INFINITE), prompt], NEW_TOKENS, tenant, return_logits=True)
+            except NotFiniteError as failure:
+                assert_same_bits(failure.results[1], expected(prompt, self.seed))
+                raise
+
+    @rule(in_place=st.booleans())
+    def change_weights(self, in_place):
         self.seed = 1 - self.seed
-        self.engine.load_weights(make_engine(seed=self.seed).model.weights)
+        weights = with_an_infinite_token(make_engine(seed=self.seed)).model.weights
+        if in_place:
+            for name, weight in self.engine.model.weights.items():
+                weight.copy_(weights[name])
+        else:
+            self.engine.load_weights(weights)
         for tenant in TENANTS:
             # Nothing can hit any more, but a tenant that has been here may be told that the cache was cleared.
             self.sent[tenant], self.pins[tenant] = [()] if self.sent[tenant] else [], {}
