@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,14 @@ class PoolFullError(ValueError):
 
 class PoolBusyError(RuntimeError):
     """The request will fit once running requests have released their pages."""
+
+
+class _Room(NamedTuple):
+    """What a lease will take from the pool."""
+
+    shared: Pages  # the whole pages of its hit
+    own: int  # how many more it needs
+    spare: float  # how many could still be had after that
 
 
 class PrefixCache:
@@ -192,11 +201,11 @@ class PrefixCache:
         usable = match.length if match.length >= self.policy.min_tokens else 0
         cached = min(usable, length - 1)
         miss = self._explain(owner, tokens, match, cached)
-        spare = self._spare_pages(match, cached, length + reserve)
+        room = self._find_room(match, cached, length + reserve)
         written = length - usable if prefix or self.policy.keeps(length) else 0
         with self._guard:
             self._tenants[owner.name] = owner
-            placement = self._place(owner, match, cached, length + reserve, spare)
+            placement = self._place(owner, match, cached, room)
             self._pool.prompt_ends[placement.pages[(length - 1) // self.page_size]] = length
             return Lease(owner, tokens, placement, Usage(length, cached, written), miss, prefix)
 
@@ -212,29 +221,28 @@ class PrefixCache:
             lost = {Reason.BELOW_MINIMUM if match.length < self.policy.min_tokens else Reason.COMPLETE: unserved} | lost
         return Miss(reason, position, lost)
 
-    def _spare_pages(self, match: Match, cached: int, slots: int) -> float:
-        """How many pages could still be had beside the lease's. Raises if it would not fit."""
+    def _find_room(self, match: Match, cached: int, slots: int) -> _Room:
+        """Changes nothing, and raises if the lease would not fit."""
         shared = match.pages[: cached // self.page_size]
         count = cdiv(slots, self.page_size) - len(shared)
         spare = self._pool.capacity - self._pool.held - self._pool.count_unheld(shared) - count
         if spare < 0:
             raise self._no_room(slots, count, shared)
-        return spare
+        return _Room(shared=shared, own=count, spare=spare)
 
-    def _place(self, owner: Tenant, match: Match, cached: int, slots: int, spare: float) -> Placement:
-        """Holds the hit's pages, and only then evicts to make room for the rest of `slots` tokens."""
-        pool, tree, size = self._pool, self._tree, self.page_size
-        shared, source = match.pages[: cached // size], match.pages[cached // size : cdiv(cached, size)]
-        count = cdiv(slots, size) - len(shared)
+    def _place(self, owner: Tenant, match: Match, cached: int, room: _Room) -> Placement:
+        """Holds the hit's pages, and only then evicts to make room for the lease's own."""
+        pool, tree, shared = self._pool, self._tree, room.shared
+        source = match.pages[len(shared) : cdiv(cached, self.page_size)]
         # With no page to spare for the source, it is evicted like all else and becomes the lease's own page.
-        in_place = not spare and pool.count_unheld(source) == 1
+        in_place = not room.spare and pool.count_unheld(source) == 1
         node = tree.cut(match.node, cached)
         if cached == match.node.end and not in_place:
             node = match.node  # a partial page that is matched in full gives way to ours when we publish
         node.users += 1
         pool.hold(shared if in_place else join([shared, source]))
-        tree.evict(count)
-        own, stale = pool.take(count, owner.root.tenant)
+        tree.evict(room.own)
+        own, stale = pool.take(room.own, owner.root.tenant)
         if in_place:
             own, source = join([source, own[own != source]]), NO_PAGES
         return Placement(node, join([shared, own]), stale, source.copy())

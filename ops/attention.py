@@ -17,7 +17,7 @@ from .dispatch import torch_attention
 from .dispatch.call import SCHEMA, SETTINGS, TENSORS, VALUES, Call, check_call
 from .dispatch.library import define_op, remember
 from .planning.buffers import schedule_once
-from .planning.geometry import make_geometry
+from .planning.geometry import Schedule, make_geometry
 from .planning.plan import Plan, Sizes
 
 
@@ -77,23 +77,30 @@ class _Prepared:
         if self.on_threads:
             self._cpu_launches(call)(call)
             return
-        plan, schedule, shifted = None, None, call.first_slot is not None
-        if call.plan is not None:
-            plan = Plan.of(call.plan)
-            plan.check_call(self.geometry, self.device, self.sizes, shifted)
-            # Equal pages hold the same positions only if nothing shifts them.
-            schedule = None if shifted and plan.shares else plan.schedule
-            if self.on_gpu and torch.cuda.is_current_stream_capturing():
-                plan.captured.add(self.sizes)
+        plan = None if call.plan is None else Plan.of(call.plan)
+        schedule = self._planned_schedule(call, plan)
+        if plan and self.on_gpu and torch.cuda.is_current_stream_capturing():
+            plan.captured.add(self.sizes)
         batch = self._read_batch(call, plan) if self.host_sees else None
         if plan and batch is None:
-            plan.check_on_device(call.cu_seqlens_q, call.seqused_k, None if shifted else call.block_table)
+            plan.check_on_device(
+                call.cu_seqlens_q, call.seqused_k, call.block_table if call.first_slot is None else None
+            )
         if self.launches:
             self.launches(call, schedule)
         elif batch and not self.idle:
             torch_attention.attend(call, batch)
         else:
             torch_attention.fill_empty(call)
+
+    def _planned_schedule(self, call: Call, plan: Plan | None) -> Schedule | None:
+        """Checks that the plan suits the call. None if the call must be planned on its own."""
+        if plan is None:
+            return None
+        shifted = call.first_slot is not None
+        plan.check_call(self.geometry, self.device, self.sizes, shifted)
+        # Equal pages hold the same positions only if nothing shifts them.
+        return None if shifted and plan.shares else plan.schedule
 
     def _cpu_launches(self, call: Call) -> Callable[[Call], None]:
         """A model's layers bring the same values, so those are checked and planned once, and then only compared."""
@@ -107,15 +114,10 @@ class _Prepared:
 
         from .dispatch.cpu_attention import CpuLaunches
 
-        shifted = call.first_slot is not None
-        if plan:
-            plan.check_call(self.geometry, self.device, self.sizes, shifted)
+        schedule = self._planned_schedule(call, plan)
         batch = self._read_batch(call, plan)
-        if plan and not (shifted and plan.shares):
-            geometry, schedule = plan.geometry, plan.schedule
-        else:
-            geometry = self.geometry
-            schedule = schedule_once(batch.padded(self.sizes.tokens), geometry, share=not shifted)
+        geometry = plan.geometry if plan and schedule else self.geometry
+        schedule = schedule or schedule_once(batch.padded(self.sizes.tokens), geometry, share=call.first_slot is None)
         launches = CpuLaunches(call, geometry, schedule)
         recent.appendleft((key, launches))
         return launches

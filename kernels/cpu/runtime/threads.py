@@ -63,8 +63,8 @@ def _call(_: Any, function: Any, arguments: Any) -> tuple:
 _FLOAT_MODE = 0x9FC0 if IS_X86 else 1 << 24
 
 
-def emit_mode_swap(builder: ir.IRBuilder, mode: ir.Value, on_x86: bool) -> ir.Value:
-    if not on_x86:
+def _emit_mode_swap(builder: ir.IRBuilder, mode: ir.Value) -> ir.Value:
+    if IS_ARM:
         old = builder.asm(ir.FunctionType(_INT64, []), "mrs $0, fpcr", "=r", [], side_effect=True)
         builder.asm(ir.FunctionType(ir.VoidType(), [_INT64]), "msr fpcr, $0", "r", [mode], side_effect=True)
         return old
@@ -79,7 +79,7 @@ def _swap_float_mode(_: Any, mode: Any) -> tuple:
     """Returns the old one. A mode belongs to a thread, so left as it is, bits would depend on who takes a task."""
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return emit_mode_swap(builder, values[0], IS_X86) if IS_X86 or IS_ARM else values[0]
+        return _emit_mode_swap(builder, values[0]) if IS_X86 or IS_ARM else values[0]
 
     return types.int64(types.int64), lower
 
