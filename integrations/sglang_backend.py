@@ -10,9 +10,9 @@ from torch import Tensor
 
 from prefixattn.counts import cdiv, check_count
 from prefixattn.ops import Plan, paged_attention, write_kv
+from prefixattn.ops.backends import is_capturing
 from prefixattn.ops.checks import limits
 from prefixattn.ops.checks.tensors import FP8
-from prefixattn.ops.planning.plan import is_capturing
 
 from .sglang import NAME
 from .step_plans import LayerKind, Room, StepPlans

@@ -73,6 +73,15 @@ def resolve(backend: str, device: torch.device) -> str:
     return "triton" if backend == "hopper" else backend
 
 
+def host_sees(device: torch.device, backend: str = "auto") -> bool:
+    """Whether a check may read values there: on the CPU, and on the "torch" back end, which waits for them anyway."""
+    return device.type == "cpu" or (device.type != "meta" and resolve(backend, device) == "torch")
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def why_not_hopper(device: torch.device, dtype: torch.dtype, head_dim: int, page_size: int | None) -> str | None:
     """`dtype` is the cache's, and a `page_size` of None stands for a dense cache."""
     from prefixattn.kernels.launch import TESTED

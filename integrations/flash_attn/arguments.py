@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from prefixattn.ops import Plan
+from prefixattn.ops.backends import host_sees
+from prefixattn.ops.checks.assertions import assert_on_device
 from prefixattn.ops.checks.batch import INT32
 from prefixattn.ops.checks.tensors import FLOATS, FP8, check_tensor
 
@@ -117,9 +119,9 @@ def gather(given: dict[str, Any], **implied: Any) -> Arguments:
 
 
 def require(condition: Tensor, error: Exception) -> None:
-    """On a GPU this is a device-side assertion, which does not wait."""
-    if not condition.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(condition, str(error))
+    """Where the host cannot see the condition, this is a device-side assertion."""
+    if torch.compiler.is_compiling() or not host_sees(condition.device):
+        assert_on_device(condition, str(error))
     elif not condition:
         raise error
 
@@ -134,7 +136,7 @@ def _per_head(name: str, values: Any) -> Any:
 
 
 def check_range(name: str, values: Tensor, low: Tensor | int, high: Tensor | int, meaning: str) -> None:
-    if values.is_cpu and ((values < low) | (values > high)).any():
+    if host_sees(values.device) and ((values < low) | (values > high)).any():
         raise ValueError(f"{name} must {meaning}, got {values}")
 
 

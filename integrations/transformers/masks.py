@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from prefixattn.ops.checks.assertions import assert_on_device
 from prefixattn.ops.checks.limits import MAX_REQUESTS
 
 
@@ -36,7 +37,7 @@ def require(condition: Tensor | bool, problem: str) -> None:
 
     message = f'prefixattn cannot express {problem}; use attn_implementation="sdpa" or "eager"'
     if isinstance(condition, Tensor) and is_tracing(condition):
-        torch._assert_async(condition, message)
+        assert_on_device(condition, message)
     elif not condition:
         raise NotImplementedError(message)
 

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends import is_capturing
 from ..checks import limits
+from ..checks.assertions import assert_on_device
 from ..dispatch.library import define_op
 from .buffers import int32s
 from .geometry import Geometry, Maxima, Schedule
-from .plan import Plan, Sizes, is_capturing
+from .plan import Plan, Sizes
 
 UNSOUND = (
-    "a batch planned on the device is not valid. cu_seqlens_q must start at 0, never decrease, and end within q and "
-    "max_tokens. seqused_k must cover a request's fresh tokens, and fit its slots. block_table must hold pages of "
-    "k_cache. Pass planner='host' to be told which it is"
+    "a batch planned on the device is not valid: cu_seqlens_q must rise from 0 and end within q and max_tokens, "
+    "seqused_k must cover the fresh tokens and fit the slots, and block_table must hold pages of k_cache. "
+    "planner='host' tells which"
 )
 
 
@@ -94,7 +96,7 @@ class DevicePlan(Plan):
 
     def _assert_fits(self, tokens: int, slots: int, pool: int) -> None:
         if self.checks_values:
-            torch._assert_async(self._planner.check(tokens, min(slots, limits.MAX_CONTEXT), pool), UNSOUND)
+            assert_on_device(self._planner.check(tokens, min(slots, limits.MAX_CONTEXT), pool), UNSOUND)
 
 
 @define_op("plan(Tensor plan, Tensor cu_seqlens_q, Tensor seqused_k, Tensor? block_table, int? padded_to) -> ()")

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from prefixattn.counts import check_count
 
+from ..backends import is_capturing
+from ..checks.assertions import assert_on_device
 from ..checks.batch import Batch, check_batch_tensors, read_batch
 from ..dispatch.library import never_compiled
 from .geometry import Geometry, Maxima, Schedule
@@ -132,7 +134,7 @@ class Plan:
             from .device import compare
 
             own = self.cu_seqlens_q, self.seqused_k, self.block_table
-            torch._assert_async(compare((starts, keys, table), own, self.page_size), _STALE)
+            assert_on_device(compare((starts, keys, table), own, self.page_size), _STALE)
         elif not _same_batch(on_host, self._on_host()):
             raise ValueError(_STALE)
 
@@ -150,10 +152,6 @@ class Plan:
 
     def _count_writes(self) -> int:
         return self.cu_seqlens_q._version + self.seqused_k._version + getattr(self.block_table, "_version", 0)
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _same_batch(call: Batch, planned: Batch) -> bool:
