@@ -60,7 +60,7 @@ class _Prepared:
         )
         self.may_be_in_place = call.out.stride() == call.q.stride()
         backend = _choose_backend(call)
-        self.host_sees = backend == "torch" or self.device.type == "cpu"
+        self.host_sees = backends.host_sees(self.device, backend)
         self.idle = not all(self.sizes)
         self.on_threads = backend == "cpu" and not self.idle
         self.launches = None

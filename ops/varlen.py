@@ -8,9 +8,10 @@ from torch import Tensor
 from prefixattn.counts import check_count
 
 from .attention import paged_attention
+from .backends import host_sees
 from .checks.batch import INT32
 from .checks.tensors import FLOATS, check_last_axis, check_tensor
-from .dispatch.flash_backward import backward
+from .dispatch.flash_backward import backward, check_gpu_backward
 from .dispatch.library import define_gradient, register
 
 _SETTINGS = "float? softmax_scale, bool causal, int? window, SymInt? max_seqlen"
@@ -37,8 +38,8 @@ def varlen_attention(
 
     Returns the output, or with `return_lse` also the natural log-sum-exp, float32 [tokens, q_heads].
     """
-    if torch.is_grad_enabled() and q.is_cuda and q.dtype == torch.float32 and any(x.requires_grad for x in (q, k, v)):
-        raise ValueError("on a GPU, PyTorch's flash backward needs q in bfloat16 or float16, got torch.float32")
+    if torch.is_grad_enabled() and q.is_cuda and any(x.requires_grad for x in (q, k, v)):
+        check_gpu_backward(q)
     out, lse = _attend(q, k, v, cu_seqlens, softmax_scale, causal, window, max_seqlen, backend)
     return (out, lse) if return_lse else out
 
@@ -57,12 +58,12 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *settings: Any
     scale, causal, window, longest, backend = settings
     _check(q, k, v, cu_seqlens)
     check_count("the length of cu_seqlens", len(cu_seqlens), 1)
-    lengths = cu_seqlens.diff()
-    if lengths.is_cpu and (cu_seqlens[0] or cu_seqlens[-1] > len(q) or (lengths < 0).any()):
+    lengths, is_visible = cu_seqlens.diff(), host_sees(q.device, backend)
+    if is_visible and (cu_seqlens[0] or cu_seqlens[-1] > len(q) or (lengths < 0).any()):
         raise ValueError(
             f"cu_seqlens must start at 0, never decrease, and end within {len(q)} tokens, got {cu_seqlens}"
         )
-    if lengths.is_cpu and longest is not None and (lengths > longest).any():
+    if is_visible and longest is not None and (lengths > longest).any():
         raise ValueError(f"max_seqlen must be at least the longest sequence, {int(lengths.max())}, got {longest}")
     k_cache, v_cache = (each.detach().expand(len(lengths), *each.shape) for each in (k, v))
     options = {"softmax_scale": scale, "causal": causal, "window": window, "backend": backend, "return_lse": True}

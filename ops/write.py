@@ -50,7 +50,7 @@ def _prepare(call: Write, writes: tuple[bool, bool]) -> tuple[Writer, Apart, boo
     """What writes, what checks the caches' addresses, and whether the host can see values to check."""
     _check(call)
     backend = backends.resolve(call.backend, call.k.device)
-    host_sees = (call.k.is_cpu or backend == "torch") and len(call.k) > 0
+    host_sees = backends.host_sees(call.k.device, backend) and len(call.k) > 0
     return make_writer(call, backend, writes), Apart("k_cache", call.k_cache, "v_cache", call.v_cache), host_sees
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prefixattn.ops import write_kv
+from prefixattn.ops.backends import host_sees
 from prefixattn.ops.checks.batch import INT32, check_pages, check_pool, read_batch
 from prefixattn.ops.checks.tensors import FLOATS, FP8, check_tensor
 
@@ -87,9 +88,9 @@ def _append(call: Arguments, cache: _Cache, used: Tensor, keys: Keys, queries: t
     keys = keys._replace(seqused_k=keys.seqused_k + counts)
     # What attention would refuse must be refused before the cache changes. With no queries, it only checks.
     attend(rows[:0], torch.zeros_like(starts), keys, **options)
-    for reader in (starts, new_starts) if rows.is_cpu else ():
+    for reader in (starts, new_starts) if host_sees(rows.device) else ():
         batch = read_batch(reader, keys.seqused_k, cache.table, causal=False)
-        first_slot = None if keys.first_slot is None else keys.first_slot.numpy()
+        first_slot = None if keys.first_slot is None else keys.first_slot.cpu().numpy()
         check_pool(check_pages(batch, page_size, options["window"], first_slot), len(cache.k))
     scales = {} if call.k.dtype == FP8 else call.descales(cache.k)  # FP8 rows are already scaled
     write_kv(

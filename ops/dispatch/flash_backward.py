@@ -1,13 +1,18 @@
 """Attention's gradients, from PyTorch's flash backward. That takes any forward's output and log-sum-exp."""
 
 import math
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends import capability, is_capturing
+from ..checks.assertions import assert_on_device
+
 BAND_ROWS = 256  # under a window, on the CPU
+SPARE_ROWS = 128  # that CUDA's operator allocates for each sequence, in float32, even if it is empty
+FEW_SEQUENCES = 64
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -21,6 +26,13 @@ class _Saved(NamedTuple):
     v: Tensor
     out: Tensor
     lse: Tensor
+
+
+def check_gpu_backward(q: Tensor) -> None:
+    if capability(q.device) < 80:
+        raise ValueError(f"PyTorch's flash backward needs an NVIDIA GPU of sm_80 or later, and q is on {q.device}")
+    if q.dtype == torch.float32:
+        raise ValueError("on a GPU, PyTorch's flash backward needs q in bfloat16 or float16, got torch.float32")
 
 
 def backward(
@@ -41,16 +53,18 @@ def backward(
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
     if q.is_cpu:
         return _on_cpu(saved, cu_seqlens.diff().tolist(), scale, causal, window)
-    return on_gpu(saved, cu_seqlens, scale, causal, window, longest)
+    return _on_gpu(saved, cu_seqlens, scale, causal, window, longest)
 
 
-def on_gpu(
+def _on_gpu(
     saved: _Saved, cu_seqlens: Tensor, scale: float | None, causal: bool, window: int | None, longest: int | None
 ) -> Gradients:
     """The operator wants the log-sum-exp as [heads, tokens], reads 16 bytes at a time, and leaves padding unwritten."""
     tokens, device = len(saved.q), saved.q.device
     if longest is not None:
-        torch._assert_async((cu_seqlens.diff() <= longest).all(), "max_seqlen is less than the longest sequence")
+        assert_on_device((cu_seqlens.diff() <= longest).all(), "max_seqlen is less than the longest sequence")
+    if len(cu_seqlens) > max(tokens // SPARE_ROWS, FEW_SEQUENCES) and not is_capturing(device):
+        cu_seqlens, longest = _without_empty_sequences(cu_seqlens)
     no_dropout = torch.empty(2, dtype=torch.uint64, device=device), torch.empty(0, device=device)
     gradients = torch.ops.aten._flash_attention_backward(
         *(*map(_aligned, saved[:5]), saved.lse.T.contiguous()),
@@ -62,6 +76,13 @@ def on_gpu(
     is_padding = (torch.arange(tokens, device=device) >= cu_seqlens[-1])[:, None, None]
     grad_q, grad_k, grad_v = (each.contiguous().masked_fill_(is_padding, 0) for each in gradients)
     return grad_q, grad_k, grad_v
+
+
+def _without_empty_sequences(cu_seqlens: Tensor) -> tuple[Tensor, int]:
+    """Also the longest one's length. It waits for the device, which is worth it where padding may outweigh tokens."""
+    starts = [0, *(sorted(set(cu_seqlens.tolist()) - {0}) or [0])]  # the operator needs at least one sequence
+    longest = max(end - start for start, end in pairwise(starts))
+    return torch.tensor(starts, dtype=torch.int32, device="cpu").to(cu_seqlens.device, non_blocking=True), longest
 
 
 def _aligned(rows: Tensor) -> Tensor:
