@@ -28,8 +28,9 @@ def accept_tokens(model: Llama, chunks: dict[Job, Chunk], hidden: Tensor) -> set
         block = rows[start : start + MAX_LOGIT_ROWS]
         logits = model.logits(hidden[start : start + len(block)])
         parts.append(_predict(model, logits, block))
-        if any(row.job.keep_logits for row in block):
-            kept |= {row: each for row, each in zip(block, logits.to("cpu", non_blocking=True)) if row.job.keep_logits}
+        if wanted := [number for number, row in enumerate(block) if row.job.keep_logits]:
+            on_host = logits[_to_device(wanted, logits)].to("cpu", non_blocking=True)
+            kept |= {block[number]: each for number, each in zip(wanted, on_host)}
     # A key or value that is not finite spoils every later row, so the last one tells for a chunk with no logits.
     silent = [job for job, chunk in chunks.items() if not chunk.logit_rows]
     if silent:
@@ -40,7 +41,8 @@ def accept_tokens(model: Llama, chunks: dict[Job, Chunk], hidden: Tensor) -> set
         if math.isnan(logprob):
             failed.add(row.job)
         if row.job not in failed:
-            row.job.accept(int(token), logprob, tempered_logprob, kept.get(row))
+            # A view would hold other requests' rows too, and on a GPU's host in pinned memory.
+            row.job.accept(int(token), logprob, tempered_logprob, kept[row].clone() if row in kept else None)
     return failed
 
 

@@ -37,6 +37,10 @@ class HostPlan(Plan):
             check_pool(pages, call.pages)
 
     def _replan(self, starts: Tensor, keys: Tensor, table: Tensor | None, padded_to: int | None) -> None:
+        if backends.is_capturing(self.device):  # each replay would bring back the batch of the capture
+            raise ValueError(
+                "a CUDA graph cannot capture the host planner: plan before each replay, or pass planner='device'"
+            )
         batch = read_batch(starts, keys, table, self.geometry.shape.causal)
         try:
             pages, fault = check_pages(batch, self.page_size, self.geometry.window), None
