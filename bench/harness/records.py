@@ -95,8 +95,8 @@ class CaseResult:
                     row.speed_up = min(peers) / row.micros
 
     def default_row(self) -> Row | None:
-        """That of the back end which "auto" takes."""
-        rows = (self.row(backend) for backend in ("hopper", "triton", "cpu", "torch"))
+        """The headline: the back end which "auto" takes, and on a GPU with the plan that the servers get."""
+        rows = map(self.row, ("hopper_device_plan", "triton_device_plan", "cpu", "torch"))
         return next((row for row in rows if row and row.status != "unsupported"), None)
 
 

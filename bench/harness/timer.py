@@ -108,7 +108,6 @@ class Timer:
 class GpuTimer(Timer):
     """Times graph replays by device events, each from a cold L2."""
 
-    device = torch.device("cuda", 0)
     case_seconds = 10.0
     miss_tokens = 8192
     flush_bytes = 256 << 20  # five times an H100's L2
@@ -116,6 +115,8 @@ class GpuTimer(Timer):
 
     def __init__(self, rounds: int, announce: Announce) -> None:
         super().__init__(rounds, announce)
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self._stream = torch.cuda.Stream()  # torch's own for captures is on whichever device was captured on first
         self._peaks: dict[torch.dtype, Peaks] = {}
 
     def reset(self) -> None:
@@ -134,7 +135,7 @@ class GpuTimer(Timer):
 
     def capture(self, run: Run) -> tuple[Run, Outputs, float]:
         graph = torch.cuda.CUDAGraph()
-        with paused_collector(), torch.cuda.graph(graph):
+        with paused_collector(), torch.cuda.graph(graph, stream=self._stream):
             outputs = run()
         for output in outputs:
             output.fill_(math.nan)  # what the replay leaves unwritten must show

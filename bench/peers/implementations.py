@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from prefixattn.counts import cdiv
-from prefixattn.ops import backends, paged_attention
+from prefixattn.ops import Plan, backends, paged_attention
 from prefixattn.ops.attention import forget_own_plans
 
 from ..batches import Inputs
@@ -19,20 +19,26 @@ from . import cascade, paged, sdpa
 
 OTHER_DIMS = "head dims other than 64, 128 and 256"
 MAX_MODEL_LEN = 131_072
+SERVER_TOKENS, SERVER_REQUESTS = 8192, 256  # of one step
 
 
 def as_outputs(result: Any) -> Outputs:
     return result if isinstance(result, tuple) else (result,)
 
 
+def _plan_as_a_server(inputs: Inputs) -> Plan:
+    """On the device, in a plan that has room for the largest step."""
+    tokens, requests = len(inputs.q), len(inputs.keys)
+    plan = inputs.plan("device", max_tokens=max(tokens, SERVER_TOKENS), max_requests=max(requests, SERVER_REQUESTS))
+    plan.update(*inputs.args[3:], padded_to=tokens)
+    return plan
+
+
 def ours(inputs: Inputs, backend: str, planner: str | None = "host") -> Run:
     # With no plan, a server still knows its longest request.
     hints = {"max_seqlen_q": max(inputs.fresh), "max_seqlen_k": max(inputs.keys)}
-    maxima = {"max_tokens": len(inputs.q)} if planner == "device" else {}
-    extra: dict[str, Any] = {
-        "out": torch.empty_like(inputs.q),
-        **({"plan": inputs.plan(planner, **maxima)} if planner else hints),
-    }
+    plan = _plan_as_a_server(inputs) if planner == "device" else planner and inputs.plan(planner)
+    extra: dict[str, Any] = {"out": torch.empty_like(inputs.q), **({"plan": plan} if plan else hints)}
     args = inputs.args[:3] if planner else inputs.args  # a plan has its own copy of the batch
     options = {**inputs.options, **extra, "backend": backend}
     return lambda: as_outputs(paged_attention(*args, **options))
@@ -112,10 +118,11 @@ _flash = partial(Implementation, "paged", module="vllm.vllm_flash_attn", hopper_
 _flashinfer = partial(Implementation, "paged", module="flashinfer", hopper_only=True)
 
 ON_GPU = {
-    "hopper": Implementation("ours", partial(ours, backend="hopper")),
     "hopper_device_plan": Implementation("ours", partial(ours, backend="hopper", planner="device")),
+    "hopper": Implementation("ours", partial(ours, backend="hopper")),
     "hopper_no_plan": Implementation("ours", partial(ours, backend="hopper", planner=None)),
     "hopper_vllm_hints": Implementation("ours", ours_with_vllms_hints),
+    "triton_device_plan": Implementation("ours", partial(ours, backend="triton", planner="device")),
     "triton": Implementation("ours", partial(ours, backend="triton")),
     "triton_no_plan": Implementation("ours", partial(ours, backend="triton", planner=None)),
     "fa3": _flash(paged.fa3, takes=_FA3),
