@@ -7,6 +7,7 @@ import sys
 
 import checkout
 import compiler_process
+import pretend_cuda
 import pytest
 import torch
 
@@ -15,7 +16,8 @@ if importlib.util.find_spec("prefixattn") is None:
     sys.path.append(CHECKOUT)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), CHECKOUT]))
 
-if not torch.cuda.is_available():
+CAPABILITY = int("{}{}".format(*torch.cuda.get_device_capability())) if torch.cuda.is_available() else 0
+if not CAPABILITY:
     import kernels_on_cpu  # noqa: F401
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -70,15 +72,32 @@ def pytest_pyfunc_call(pyfuncitem):
         return True
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and CAPABILITY < 80:
+        pytest.skip("needs a GPU of sm_80 or later, or pretend_cuda")
+    if item.get_closest_marker("pretend") and pretend_cuda.capability() < 80:
+        pytest.skip("needs pretend_cuda, as sm_80 or later")
+
+
 @pytest.fixture(scope="session")
 def device():
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    """The last GPU, if there is any."""
+    return torch.device("cuda", torch.cuda.device_count() - 1) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _current_device(request):
+    """Work goes to the last GPU. Where a test names its `device`, the first stays current, which must not matter."""
+    with torch.cuda.device(-1 if "device" in request.fixturenames else torch.cuda.device_count() - 1):
+        yield
 
 
 @pytest.fixture(params=["hopper", "triton", "cpu", "torch"])
 def backend(request, device):
-    if request.param == "hopper" and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+    if request.param == "hopper" and CAPABILITY not in (0, 90):
         pytest.skip("needs a Hopper GPU")
+    if request.param == "triton" and 0 < CAPABILITY < 80:
+        pytest.skip("needs a GPU of sm_80 or later")
     if request.param == "cpu" and (device.type == "cuda" or "numba" in ABSENT):
         pytest.skip("needs Numba, and tensors on the CPU")
     return request.param

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
+from cards import never_waits
 
 from prefixattn import ops
 from prefixattn.bench.batches import Format, RequestSpec, int32, make_inputs, own
@@ -30,6 +31,8 @@ def use_backend(adapter, backend, monkeypatch):
     for module in (attend, kvcache) if adapter is flash_attn else (adapter,):
         for name in {"paged_attention", "write_kv"} & set(vars(module)):
             monkeypatch.setattr(module, name, functools.partial(getattr(ops, name), backend=backend))
+    if adapter is flash_attn:
+        monkeypatch.setattr(attend, "host_sees", functools.partial(ops.backends.host_sees, backend=backend))
 
 
 @pytest.fixture
@@ -272,17 +275,18 @@ def test_a_token_with_no_room_goes_nowhere_when_the_host_cannot_check():
     assert kvcache._slot_mapping(starts, 6, cached, int32([[3, 1], [0, 2]]), 4).tolist() == [6, 7, -1, -1, 0, -1]
 
 
-def test_neither_call_reads_a_value_off_the_device():
-    """A meta tensor has no values, so whatever would wait for a GPU raises."""
-    with torch.device("meta"):
-        q, cache, descale = torch.empty(6, 2, 8), torch.empty(4, 8, 2, 8), torch.empty(3, 2)
-        starts, each, table = (torch.empty(shape, dtype=torch.int32) for shape in (4, 3, (5, 2)))
-    assert flash_attn_varlen_func(q, q, q, 2, starts, 2, starts, k_descale=descale).shape == q.shape
+@pytest.mark.gpu
+def test_neither_call_waits_for_the_device(randn, device):
+    q, cache, slopes = randn(6, 2), randn(4, 8, 2), torch.ones(3, 2, device=device)
+    starts, each = int32([0, 2, 4, 6], device), int32([0, 1, 2], device)
+    table = int32([[0, 1], [1, 2], [2, 3], [3, 0]], device)
     lengths = {"cache_seqlens": each, "cache_batch_idx": each, "cache_leftpad": each, "page_table": table}
-    out = flash_attn_with_kvcache(
-        q, cache, cache.clone(), q, q, cu_seqlens_q=starts, cu_seqlens_k_new=starts, **lengths
-    )
-    assert out.shape == q.shape
+    with never_waits():
+        packed = flash_attn_varlen_func(q, q, q, 2, starts, 2, starts, causal=True, alibi_slopes=slopes)
+        appended = flash_attn_with_kvcache(
+            q, cache, cache.clone(), q, q, cu_seqlens_q=starts, cu_seqlens_k_new=starts, causal=True, **lengths
+        )
+    assert torch.equal(packed[::2], q[::2]) and torch.equal(appended[::2], q[::2])  # a first row sees only itself
 
 
 def starts_of(counts, device):

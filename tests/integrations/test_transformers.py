@@ -9,6 +9,7 @@ import compile_report
 import pytest
 import torch
 import transformers
+from cards import count_waits, never_waits
 from test_flash_attn import use_backend
 from tiny_llama import smol_lm
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache, masking_utils
@@ -188,10 +189,31 @@ def test_a_compiled_forward_pass_still_checks_its_mask():
         compiled(**inputs)
 
 
-def test_without_padding_nothing_is_read_off_the_device():
-    """A meta tensor has no values, so whatever would wait for a GPU raises."""
-    model = make_model("qwen3", "meta")
-    assert model(torch.zeros(2, 9, dtype=torch.long, device="meta")).logits.shape == (2, 9, 64)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("cache", "waits"), [("dynamic", 1), ("static", 2)])
+def test_only_a_mask_makes_a_pass_wait_and_not_in_each_layer(cache, waits, device):
+    model, inputs = make_model("qwen2", device), batch(9, (0, 9), (3, 9), device=device)
+    ids, mask = inputs.values()
+    with never_waits():
+        model(ids)
+    with count_waits() as found:
+        with_cache(model, ids, CACHES[cache](model), attention_mask=mask)
+    assert len(found) == waits
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_takes_inputs_that_are_on_the_host(cache, device):
+    model = make_model("qwen3", device)
+    assert_generates_like(model, eager(model), batch(9, (0, 9), (4, 9)), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layers_that_share_keys_match_eager(cache, device):
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    sizes = {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 64}
+    model = make_model("gemma4_text", device, num_hidden_layers=4, sliding_window=WINDOW, **layers, **sizes)
+    inputs = batch(9, (0, 9), (4, 9), device=device)
+    assert_generates_like(model, eager(model), inputs, layers=4, cache_implementation=cache)
 
 
 def compilations_while_generating():

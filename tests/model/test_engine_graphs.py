@@ -1,34 +1,32 @@
-"""Small steps under CUDA graphs. With no GPU, a recording of the dispatched ops stands in for the graph."""
+"""Small steps under CUDA graphs or a CPU's recordings, and what a step takes from a card."""
 
+import gc
 from types import SimpleNamespace
 from unittest import mock
 
-import graph_on_cpu
 import pytest
 import torch
+from cards import count_waits
 from tiny_llama import ask, assert_same_bits, make_engine, tokens
 
 from prefixattn.model import LLAMA_3_8B
 from prefixattn.model.engine import placement, runner
 
 
-@pytest.fixture(params=["hopper", "triton"])
-def engines(request, device, monkeypatch):
+@pytest.fixture
+def engines(backend, device, monkeypatch):
     """One engine that has graphs of 1 and 4 tokens, and one that has none."""
-    if request.param == "hopper" and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
+    captures, capture = [], torch.cuda.graph.__enter__
     monkeypatch.setattr(runner, "GRAPH_SIZES", (1, 4))
-    options = {"backend": request.param, "config": {"num_hidden_layers": 1}}
+    monkeypatch.setattr(torch.cuda.graph, "__enter__", lambda self: captures.append(gc.isenabled()) or capture(self))
+    options = {"device": device, "backend": backend, "config": {"num_hidden_layers": 1}}
     graphed = make_engine(**options)
-    if device.type == "cpu":
-        graphed.runner.warm_up(16)
-        with graph_on_cpu.cuda_graphs() as captures:
-            graphed.runner.capture_graphs()
-        assert captures == [captures[0]] * 2 and not captures[0]["collects"]  # one pool and one stream
-        assert graphed.runner.kv.isnan().all()
+    assert captures == [False, False]  # the collector could free an old graph
     return graphed, make_engine(**options, cuda_graphs=False)
 
 
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+@pytest.mark.gpu
 def test_graphs_give_the_eager_bits_as_batches_and_weights_change(engines):
     graphed, eager = engines
     prompts = [tokens(127), tokens(3, seed=1), tokens(15, seed=2)]
@@ -66,31 +64,22 @@ def test_the_cpu_replays_its_decodes_with_the_eager_bits(monkeypatch):
             engine.load_weights(make_engine(seed=1).model.weights)
 
 
-class OnDevice(torch.Tensor):
-    """Counts what would make the host wait, if it and all that is computed from it lay on a GPU."""
-
-    is_cpu, waits = False, 0
-
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        name, kwargs = function.__name__, kwargs or {}
-        by_mask = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
-        cls.waits += by_mask or name in ("tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__")
-        result = super().__torch_function__(function, types, args, kwargs)
-        if name == "to" and args[1] == "cpu":
-            cls.waits += not kwargs.get("non_blocking")
-            return result.as_subclass(torch.Tensor)
-        return result
+@pytest.mark.gpu
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": [0, 1]}], ids=str)
+def test_a_step_waits_for_the_device_once(sampling, device):
+    engine, steps = make_engine(device=device, max_step_tokens=40), []
+    with count_waits() as waits:
+        engine.generate([tokens(5), tokens(100, seed=1)], 4, return_logits=True, progress=steps.append, **sampling)
+    assert len(waits) == len(steps) > 4
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 0.9}], ids=str)
-def test_a_step_waits_for_the_device_once(sampling, monkeypatch):
-    engine, steps = make_engine(device="cpu", backend="torch", max_step_tokens=40), []
-    run = engine.runner.run
-    monkeypatch.setattr(OnDevice, "waits", 0)
-    monkeypatch.setattr(engine.runner, "run", lambda chunks: run(chunks).as_subclass(OnDevice))
-    engine.generate([tokens(5), tokens(100, seed=1)], 4, return_logits=True, progress=steps.append, **sampling)
-    assert OnDevice.waits == len(steps) > 4
+def test_kept_logits_hold_only_their_own_rows(device):
+    engine = make_engine(device=device)
+    keeper = engine.submit(tokens(3), 3, return_logits=True)
+    engine.generate([tokens(2, seed) for seed in range(1, 8)], 3)
+    rows = [token.logits for token in keeper._job.new]
+    assert [(row.untyped_storage().nbytes(), row.is_pinned()) for row in rows] == [(97 * 2, False)] * 3
+    assert_same_bits(keeper.result(), ask(make_engine(device=device), tokens(3), 3))
 
 
 def test_the_default_pool_leaves_a_24_gb_card_room_for_its_steps(monkeypatch):

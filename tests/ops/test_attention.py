@@ -8,7 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from attention_tools import assert_same_bits, sms, unchecked
+from attention_tools import assert_same_bits, sms
+from cards import captured
 
 from prefixattn import ops
 from prefixattn.bench.batches import Format, Inputs, RequestSpec, int32, make_inputs, own
@@ -308,8 +309,7 @@ def test_one_plan_serves_changing_batches_in_place(device, backend):
 
     step()
     if device.type == "cuda" and backend != "torch":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with captured(device) as graph:
             step()
         step = graph.replay
     for first, last in (5, 6), (0, 4), (2, 2), (3, 6):
@@ -323,19 +323,19 @@ def test_one_plan_serves_changing_batches_in_place(device, backend):
         assert_same_bits(out[:count], expected[rows])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
 def test_a_call_with_no_plan_can_be_captured(device, backend):
-    inputs = make_inputs([own(9_000, 2), own(100, 30)], Format(), device)
+    inputs = make_inputs([own(3_000, 2), own(100, 30)], Format(8, 2), device)
     inputs.attend(backend)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with captured(device) as graph:
         out = inputs.attend(backend)
     inputs.seqused_k -= 50
     graph.replay()
     assert_same_bits(out, serve(inputs, backend))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
 @pytest.mark.parametrize(
     "fault",
@@ -363,8 +363,7 @@ def test_values_that_the_host_cannot_see_never_lead_outside_a_tensor(fault, devi
     call = {**dict(zip(names, inputs.args)), **{name: int32(values, device) for name, values in fault.items()}}
     call = {n: t if t is None else moated(t, math.nan if t.is_floating_point() else 2**30)[1] for n, t in call.items()}
     around, out = moated(torch.zeros_like(inputs.q), math.nan)
-    with unchecked():
-        ops.paged_attention(**call, out=out, backend=backend)
+    ops.paged_attention(**call, out=out, backend=backend)
     assert out.isfinite().all() and around.isfinite().sum() == out.numel()
 
 
@@ -407,20 +406,19 @@ def test_a_change_to_the_plans_own_tensors_is_refused(name, device, backend):
         ops.paged_attention(*inputs.args[:3], plan=plan, backend=backend)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion would end the process's use of the GPU")
+@pytest.mark.pretend
 @pytest.mark.parametrize("maxima", [{}, {"max_tokens": 9, "max_requests": 4}], ids=["exact", "with maxima"])
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "seqused_k", "block_table"])
-def test_a_stale_plan_is_caught_where_the_host_cannot_see(name, maxima):
-    inputs = make_inputs([own(40, 2), own(9, 1)], SMALL, "cpu")
+def test_a_stale_plan_is_caught_where_the_host_cannot_see(name, maxima, device):
+    inputs = make_inputs([own(40, 2), own(9, 1)], SMALL, device)
     plan = inputs.plan(**maxima)
-    with unchecked():
-        inputs.block_table[1, 2] = -1  # which no row needs
-        check_close(inputs, inputs.attend("triton", plan=plan))
-        getattr(inputs, name).view(-1)[1] -= 1
-        with pytest.raises(RuntimeError, match="plan was made for other"):
-            inputs.attend("triton", plan=plan)
-        with mock.patch.object(torch, "_assert_async", side_effect=AssertionError):
-            ops.paged_attention(*inputs.args[:3], plan=plan, backend="triton")
+    inputs.block_table[1, 2] = -1  # which no row needs
+    check_close(inputs, inputs.attend("triton", plan=plan))
+    getattr(inputs, name).view(-1)[1] -= 1
+    with pytest.raises(RuntimeError, match="plan was made for other"):
+        inputs.attend("triton", plan=plan)
+    with mock.patch.object(torch, "_assert_async", side_effect=AssertionError):
+        ops.paged_attention(*inputs.args[:3], plan=plan, backend="triton")
 
 
 def test_the_output_may_replace_the_queries(device, backend):

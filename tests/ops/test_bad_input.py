@@ -1,7 +1,6 @@
 """A bad call raises an error that names its cause, and changes nothing."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -146,22 +145,6 @@ def test_a_refused_update_leaves_the_plan_as_it_was(inputs):
     with pytest.raises(ValueError, match="needs 40 slots"):
         plan.update(inputs.cu_seqlens_q, int32([40, 6]), inputs.block_table)
     assert_same_bits(inputs.attend(plan=plan), inputs.attend())
-
-
-def test_an_update_that_a_captured_graph_would_miss_is_refused(inputs):
-    exact, fixed, wider = inputs.plan(), inputs.plan(max_tokens=3), inputs.block_table.repeat(1, 2)
-    for plan in exact, fixed:
-        plan.update(*inputs.args[3:5], wider)
-        plan.update(int32([0, 1, 2]), inputs.seqused_k, wider)
-        with mock.patch("prefixattn.ops.planning.plan.is_capturing", return_value=True):
-            ops.paged_attention(inputs.q[:2], *inputs.args[1:3], plan=plan, backend="torch")
-    with pytest.raises(ValueError, match="only if it has max_tokens"):
-        exact.update(*inputs.args[3:])
-    with pytest.raises(ValueError, match="block_table: 8 columns"):
-        fixed.update(*inputs.args[3:5], wider.repeat(1, 2))
-    with pytest.raises(ValueError, match=r"needs Sizes\(tokens=3"):
-        fixed.update(*inputs.args[3:])
-    fixed.update(int32([0, 1, 2]), *inputs.args[4:])
 
 
 @pytest.mark.parametrize(

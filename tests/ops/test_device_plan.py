@@ -1,11 +1,11 @@
-"""Plans that kernels make: their bits, their checks, and that they never wait. test_planner.py audits their records."""
+"""Plans that kernels make: their bits and their checks. test_planner.py audits their records."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from attention_tools import assert_same_bits, sms, unchecked
-from graph_on_cpu import Graph
+from attention_tools import assert_same_bits, sms
+from cards import captured
 
 from prefixattn import ops
 from prefixattn.bench.batches import Format, RequestSpec, int32, make_inputs, own
@@ -14,7 +14,6 @@ from prefixattn.ops.plan import choose_planner
 
 SMALL = Format(4, 1, 64)
 FAMILY = [RequestSpec([("root", 600), (str(r % 2), 850), ("own", 7 * r)], 1 + r % 2) for r in range(6)]
-fails_softly = pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion ends the use of the GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -44,14 +43,7 @@ def test_auto_plans_where_the_tensors_lie(monkeypatch):
         choose_planner("gpu", gpu, gpu)
 
 
-@pytest.mark.parametrize("maxima", [{}, {"max_tokens": 9, "max_requests": 3}], ids=["exact", "with maxima"])
-def test_neither_planning_nor_a_call_waits(maxima, device):
-    inputs = make_inputs([own(20, 2), own(5, 1)], SMALL, device)
-    with unchecked(), Graph():
-        out = ops.paged_attention(*inputs.args[:3], plan=inputs.plan("device", **maxima), backend="triton")
-    assert_same_bits(out, inputs.attend("triton"))
-
-
+@pytest.mark.gpu
 def test_one_graph_plans_and_attends_for_changing_batches(device):
     inputs = make_inputs([RequestSpec([("doc", 600)], 1), own(9, 2), RequestSpec([("doc", 600)], 1)], SMALL, device)
     plan, q = inputs.plan("device", max_tokens=40, max_requests=5), inputs.q.repeat(2, 1, 1)
@@ -61,14 +53,12 @@ def test_one_graph_plans_and_attends_for_changing_batches(device):
         return ops.paged_attention(q, *inputs.args[1:3], plan=plan, backend="triton")
 
     step()
-    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else Graph()
-    with unchecked():
-        with torch.cuda.graph(graph) if device.type == "cuda" else graph:
-            out = step()
-        shared = plan.keys_read
-        inputs.block_table[2] = inputs.block_table[0].flip(0)
-        inputs.cu_seqlens_q.copy_(int32([0, 3, 3, 5]))
-        graph.replay()
+    with captured(device) as graph:
+        out = step()
+    shared = plan.keys_read
+    inputs.block_table[2] = inputs.block_table[0].flip(0)
+    inputs.cu_seqlens_q.copy_(int32([0, 3, 3, 5]))
+    graph.replay()
     assert_same_bits(out, ops.paged_attention(q, *inputs.args[1:], backend="triton"))
     assert shared == 512 + 3 * 128 and plan.keys_read == plan.keys_read_unshared == 2 * 640
 
@@ -99,19 +89,19 @@ FAULTS = [
 ]
 
 
-@fails_softly
+@pytest.mark.pretend
 @pytest.mark.parametrize(("place", "values"), FAULTS, ids=str)
-def test_what_the_host_would_refuse_fails_an_assertion_and_is_safe_without_one(place, values):
-    inputs = make_inputs([own(20, 2), own(5, 1)], SMALL, "cpu")
-    plan, args = inputs.plan("device", max_tokens=4), [*inputs.args[:place], int32(values), *inputs.args[place + 1 :]]
-    with unchecked():
-        with pytest.raises(RuntimeError, match="planned on the device is not valid"):
-            plan.update(*args[3:])
-            ops.paged_attention(*args[:3], plan=plan, backend="triton")
-        if values != [2**31 - 1] * 2:  # which is safe too, but reads a million keys
-            plan.checks_values = False
-            plan.update(*args[3:])
-            assert ops.paged_attention(*args[:3], plan=plan, backend="triton").isfinite().all()
+def test_what_the_host_would_refuse_fails_an_assertion_and_is_safe_without_one(place, values, device):
+    inputs = make_inputs([own(20, 2), own(5, 1)], SMALL, device)
+    plan, args = inputs.plan("device", max_tokens=4), list(inputs.args)
+    args[place] = int32(values, device)
+    with pytest.raises(RuntimeError, match="planned on the device is not valid"):
+        plan.update(*args[3:])
+        ops.paged_attention(*args[:3], plan=plan, backend="triton")
+    if values != [2**31 - 1] * 2:  # which is safe too, but reads a million keys
+        plan.checks_values = False
+        plan.update(*args[3:])
+        assert ops.paged_attention(*args[:3], plan=plan, backend="triton").isfinite().all()
 
 
 def test_a_stale_device_plan_is_refused(device):

@@ -3,7 +3,6 @@
 import random
 from functools import partial
 from itertools import pairwise
-from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from prefixattn import ops, reference
 from prefixattn.ops import layers
-from prefixattn.ops.dispatch import flash_backward
 from prefixattn.reference import layers as reference_layers
 
 
@@ -76,36 +74,38 @@ def test_a_window_never_makes_a_mask_of_the_whole_length():
     assert masks and max(rows * keys for rows, keys in masks) <= 256 * (256 + 50)
 
 
-def test_the_gpu_operator_is_called_as_its_source_asks():
-    """A stand-in for it, which holds the call to its schema and leaves padding unwritten."""
-    operator = torch.ops.aten._flash_attention_backward
+def test_gradients_of_rows_at_any_address_match_float64(device):
+    """CUDA's operator reads 16 bytes at a time."""
+    qkv, starts = packed([20, 7], device, padding=1)
 
-    def stand_in(*args, **options):
-        operator(*(each.to("meta") if isinstance(each, torch.Tensor) else each for each in args), **options)
-        grad, q, k, v, _, lse, starts, starts_k, longest, longest_k, dropout, causal, _, _ = args
-        assert starts is starts_k and longest == longest_k >= starts.diff().max() and not dropout
-        assert all(each.data_ptr() % 16 == 0 and each.stride(2) == 1 for each in args[:5])
-        assert (
-            lse.is_contiguous() and lse.shape == (q.shape[1], len(q)) and causal and options["window_size_right"] == 0
-        )
-        with torch.enable_grad():
-            leaves, window = [each.detach().requires_grad_() for each in (q, k, v)], options["window_size_left"] + 1
-            out = reference.varlen_attention(*leaves, starts, softmax_scale=options["scale"], window=window or None)
-            return [
-                each.index_fill(0, torch.tensor([len(q) - 1]), torch.nan)
-                for each in torch.autograd.grad(out, leaves, grad.double())
-            ]
+    def shifted(attend):
+        return lambda *qkv: attend(*(torch.nn.functional.pad(each, (1, 0))[..., 1:] for each in qkv), starts)
 
-    qkv, starts = packed([20, 7], "cpu", padding=1)
-    qkv = [torch.nn.functional.pad(each, (1, 0))[..., 1:] for each in qkv]
-    for window in None, 5:
-        options = {"cu_seqlens": starts, "window": window, "softmax_scale": 0.1}
-        exact = partial(reference.varlen_attention, **options)
-        out, lse = ops.varlen_attention(*qkv, return_lse=True, **options)
-        (grad,) = gradients(lambda x: x * 1, [out])
-        with mock.patch.object(torch.ops.aten, "_flash_attention_backward", stand_in):
-            ours = flash_backward.on_gpu(flash_backward._Saved(grad, *qkv, out, lse), starts, 0.1, True, window, 20)
-        assert max(errors(ours, gradients(exact, [each.double() for each in qkv]))) < 0.01
+    assert_gradients_match(shifted(ops.varlen_attention), shifted(reference.varlen_attention), qkv)
+
+
+@pytest.mark.gpu
+def test_empty_sequences_cost_the_backward_pass_no_memory(device):
+    qkv, starts = packed([150, 0, 60], device, padding=3)
+
+    def run(starts):
+        torch.cuda.reset_peak_memory_stats(device)
+        before, results = torch.cuda.memory_allocated(device), gradients(partial(attend, cu_seqlens=starts), qkv)
+        return results, torch.cuda.max_memory_allocated(device) - before
+
+    attend = partial(ops.varlen_attention, backend="torch")
+    expected, needed = run(starts)
+    padded, taken = run(torch.cat([starts, starts[-1:].expand(4093)]))
+    assert taken < 2 * needed and max(errors(padded, [each.double() for each in expected])) < 1e-3
+
+
+def test_gradients_that_the_card_cannot_compute_are_refused_before_the_forward_pass(device):
+    if device.type == "cpu":
+        pytest.skip("needs a GPU")
+    is_old = torch.cuda.get_device_capability(device)[0] < 8
+    qkv, starts = packed([5], device, torch.float16 if is_old else torch.float32)
+    with pytest.raises(ValueError, match="sm_80 or later" if is_old else "bfloat16 or float16"):
+        ops.varlen_attention(*(each.detach().requires_grad_() for each in qkv), starts)
 
 
 def layer_calls(device, dtype):
@@ -174,7 +174,7 @@ def test_a_block_keeps_its_gradients(wrap, device):
         return layers.log_softmax(layers.gated_matmul(attended.flatten(1), gate))
 
     inputs = [torch.randn(shape, device=device).bfloat16() / 4 for shape in [(320, 48), (48,), (128, 48), (20, 64)]]
-    torch.use_deterministic_algorithms(True, warn_only=device.type == "cuda")  # cuBLAS needs a variable set early
+    torch.use_deterministic_algorithms(True)
     try:
         for actual, expected in zip(gradients(wrap(block), inputs), gradients(block, inputs)):
             assert_same_bits(actual, expected)

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from prefixattn.cli.trials import check_equal
-from prefixattn.ops import attention, backends, write
+from prefixattn.ops import backends
 from prefixattn.ops.dispatch import launches, library
 from prefixattn.ops.planning import device
 
@@ -45,16 +45,6 @@ def torch_threads(count):
             yield
     finally:
         torch.set_num_threads(before)
-
-
-@contextlib.contextmanager
-def unchecked():
-    """Treat CPU tensors as a GPU's, whose values the host cannot see."""
-    with (
-        mock.patch.object(attention._Prepared, "_read_batch", lambda *_: None),
-        mock.patch.object(write, "_check_values", lambda *_: None),
-    ):
-        yield
 
 
 def assert_same_bits(a, b):

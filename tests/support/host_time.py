@@ -6,15 +6,16 @@ torch's CPU allocator. The embedding is left out, since its few torch ops would 
 
 import statistics
 import time
+from unittest import mock
 
 import ptx_on_cpu
 import torch
-from attention_tools import unchecked
 from tiny_llama import chunk
 
 from prefixattn.bench.cases.llama import SMOLLM2_135M
 from prefixattn.model.engine.runner import Runner
 from prefixattn.model.llama import Llama
+from prefixattn.ops import attention, write
 
 STEPS = {"decode": (2047, 1), "hit": (2032, 16), "miss": (0, 2048)}
 
@@ -33,7 +34,12 @@ def measure(runner, cached, fresh, rounds=200):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with ptx_on_cpu.target(90, run=False), unchecked():
+    with (
+        ptx_on_cpu.target(90, run=False),
+        # On a card the host cannot see values, and so spends nothing on checking them.
+        mock.patch.object(attention._Prepared, "_read_batch", lambda *_: None),
+        mock.patch.object(write, "_check_values", lambda *_: None),
+    ):
         runner = Runner(Llama(SMOLLM2_135M, torch.device("cpu"), torch.bfloat16, "hopper"), 128, 16)
         for name, step in STEPS.items():
             print("{}: {} launches, {:.2f} ms".format(name, *measure(runner, *step)))

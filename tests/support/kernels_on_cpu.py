@@ -11,6 +11,7 @@ Deadlocks, early releases and missing proxy fences raise. Layouts, registers and
 modelled: compile_report.py covers the first two. Only the calls below exist; add what you need.
 """
 
+import functools
 import math
 import os
 import random
@@ -88,15 +89,28 @@ _to_tensor = interpreter.ReduceOps.to_tensor
 interpreter._implicit_cvt, _builder.binary_op, interpreter.ReduceOps.to_tensor = _argument, _binary, _reduced
 
 
-def _patch_once_per_launch(_):
+@functools.cache
+def _patches():
+    """What the interpreter replaces in the language, for the time of a launch."""
     scope = _patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6 with numpy 2.4
+    scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 with numpy 2.4
+    patches = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
+    scope.restore()
+    return patches
+
+
+def _patch_for_a_launch(_):
+    scope = interpreter._LangPatchScope()
+    for (owner, name), patch in _patches().items():
+        scope.set_attr(owner, name, patch)
     return scope
 
 
-# Patching the language at every call is most of the interpreter's time.
-interpreter._patch_lang = _patch_once_per_launch
+# Most of the interpreter's time would go to finding those patches in each function, and to checks for overflow that it
+# drops outside Triton's debug mode.
+interpreter._patch_lang = _patch_for_a_launch
 interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
 
 def _int(x):
