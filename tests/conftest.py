@@ -92,6 +92,24 @@ def _current_device(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _quick_models(request):
+    """Under pretend_cuda, the kernels are interpreted in the ops' tests and where a test names a back end or a GPU."""
+    is_about_kernels = (
+        request.path.parent.name in ("ops", "kernels", "bench")
+        or request.path.stem in ("test_flash_attn", "test_verify")
+        or "backend" in request.fixturenames
+        or any(map(request.node.get_closest_marker, ("gpu", "pretend")))
+    )
+    if is_about_kernels or not pretend_cuda.capability():
+        yield
+        return
+    from pretend_cuda import quick
+
+    with quick.on_cpu_kernels():
+        yield
+
+
 @pytest.fixture(params=["hopper", "triton", "cpu", "torch"])
 def backend(request, device):
     if request.param == "hopper" and CAPABILITY not in (0, 90):

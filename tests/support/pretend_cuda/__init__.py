@@ -7,7 +7,7 @@ It holds for every Python process that the command starts. It needs g++.
 
 A "cuda" tensor is a plain tensor in the host's memory, which torch's dispatcher takes for a GPU's. So parameters,
 autograd and torch's composite operators take the paths that they take on a card. An operator then runs its CPU
-kernel, and a Triton kernel runs under the interpreter. With capability 75 the "torch" back end runs, which is quick.
+kernel, and a Triton kernel runs under the interpreter. That is slow for a whole model, so `quick.py` can take their place.
 
 It is as unkind as a card may be. New memory holds NaN, and so does a copy to the host until the host has waited.
 These raise:
@@ -26,6 +26,7 @@ own GPU code. A failed device-side assertion raises at once, and leaves the devi
 """
 
 import os
+import sys
 from collections import Counter
 
 DEVICES = 2
@@ -39,8 +40,11 @@ def capability():
 
 def install():
     """Once torch is imported, and before Triton is."""
-    from pretend_cuda import api, kernels, operators
+    from pretend_cuda import api, operators
 
     api.install()
     operators.install()
-    kernels.install()
+    if sys.modules.get("triton", True):  # a test may have hidden it
+        from pretend_cuda import kernels
+
+        kernels.install()

@@ -1,7 +1,5 @@
 """`torch.cuda`, as far as the package and its hosts call it."""
 
-from types import SimpleNamespace
-
 import torch
 
 import pretend_cuda
@@ -11,12 +9,15 @@ from pretend_cuda.memory import CAPACITY, index_of, native
 SMS = 4  # the interpreter takes its time over each program, busy or not
 
 
-def _properties(device=None):
-    if not 0 <= index_of(device) < pretend_cuda.DEVICES:
-        raise AssertionError("Invalid device id")
-    major, minor = divmod(pretend_cuda.capability(), 10)
-    sizes = {"multi_processor_count": SMS, "total_memory": CAPACITY, "warp_size": 32}
-    return SimpleNamespace(name=f"Pretend sm_{major}{minor}", gcnArchName="", major=major, minor=minor, **sizes)
+class Properties:
+    multi_processor_count, total_memory, warp_size, gcnArchName = SMS, CAPACITY, 32, ""
+    clock_rate, memory_clock_rate, memory_bus_width = 1_000_000, 1_000_000, 384
+
+    def __init__(self, device=None):
+        if not 0 <= index_of(device) < pretend_cuda.DEVICES:
+            raise AssertionError("Invalid device id")
+        self.major, self.minor = divmod(pretend_cuda.capability(), 10)
+        self.name = f"Pretend sm_{pretend_cuda.capability()}"
 
 
 def _exchange_device(index):
@@ -39,7 +40,8 @@ _CUDA = {
     "is_initialized": lambda: True,
     "is_bf16_supported": lambda including_emulation=True: including_emulation or pretend_cuda.capability() >= 80,
     "device_count": lambda: pretend_cuda.DEVICES,
-    "get_device_properties": _properties,
+    "get_device_properties": lambda device=None: Properties(device),
+    "_CudaDeviceProperties": Properties,
     "_exchange_device": _exchange_device,
     "_maybe_exchange_device": lambda index: _exchange_device(index),
     # Order

@@ -30,6 +30,7 @@ struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
   DeviceIndex deviceCount() const noexcept override { return DEVICES; }
   void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
   void block(void*, const Stream&) const override {}
+  void synchronizeEvent(void*) const override {}
   bool queryEvent(void*) const override { return true; }
 };
 
@@ -132,5 +133,7 @@ void point_at(TensorImpl* host, TensorImpl* tensor) {
   DataPtr data(const_cast<void*>(storage.data()), Device(kCPU));
   host->set_storage_keep_dtype(Storage(Storage::use_byte_size_t(), storage.nbytes(), std::move(data)));
   host->set_sizes_and_strides(tensor->sizes(), tensor->strides(), tensor->storage_offset());
+  host->_set_conj(tensor->is_conj());
+  host->_set_neg(tensor->is_neg());
 }
 }

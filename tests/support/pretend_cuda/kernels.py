@@ -1,6 +1,7 @@
 """Triton's launches on a pretend device."""
 
 import copy
+import threading
 
 import kernels_on_cpu
 import torch
@@ -12,6 +13,7 @@ import pretend_cuda
 from pretend_cuda import memory, stream
 
 _interpret = interpreter.GridExecutor.__call__
+skipping = threading.local()  # while `is_on`, launches are checked and counted, and do not run
 
 
 def _on_host(value, tensors):
@@ -39,8 +41,8 @@ def _launch(executor, *args, **options):
     sizes = (*executor.grid, 1, 1)[:3]
     if max(sizes[1:]) > 65535:
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument (a grid of {sizes})")
-    if all(sizes):
-        pretend_cuda.launches[executor.fn.__name__] += 1
+    pretend_cuda.launches[executor.fn.__name__] += all(sizes)
+    if all(sizes) and not getattr(skipping, "is_on", False):
         stream.enqueue(index, lambda: _interpret(executor, *args, **options), tensors)
 
 

@@ -1,7 +1,6 @@
 """Gives torch's operators a CUDA kernel: check the rules, then run the CPU kernel on the same memory."""
 
 import functools
-import os
 import warnings
 
 import torch
@@ -16,18 +15,18 @@ _DESCRIBING = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real",
 _DESCRIBING |= {"is_set_to"}
 
 
-def _map(function, value):
+def map_tensors(function, value):
     """Applies it to each tensor, however deep."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_map(function, each) for each in value)
-    return {name: _map(function, each) for name, each in value.items()} if isinstance(value, dict) else value
+        return (list if isinstance(value, list) else tuple)(map_tensors(function, each) for each in value)
+    return {name: map_tensors(function, each) for name, each in value.items()} if isinstance(value, dict) else value
 
 
-def _tensors(value):
+def list_tensors(value):
     found = []
-    _map(found.append, value)
+    map_tensors(found.append, value)
     return found
 
 
@@ -58,7 +57,7 @@ def _overload(op, args):
 
 def _shapes(op, args, options):
     """The outputs as meta tensors, where nothing may run."""
-    args, options = _map(lambda tensor: tensor.to("meta") if tensor.is_cuda else tensor, (args, options))
+    args, options = map_tensors(lambda tensor: tensor.to("meta") if tensor.is_cuda else tensor, (args, options))
     return _overload(op, args)(*args, **options | {"device": "meta"} if "device" in options else options)
 
 
@@ -71,11 +70,11 @@ def _for_kernel(tensor):
 
 def _compute(op, index, args, options):
     """Returns the arguments that the operator writes and returns, or else new tensors on the device."""
-    given, outs = _tensors((args, options)), [about.name for about in op._schema.arguments if about.is_out]
-    if stream.capturing and not all(tensor.numel() for name in outs for tensor in _tensors(options[name])):
-        for name, shaped in zip(outs, _tensors(_shapes(op, args, options))):
+    given, outs = list_tensors((args, options)), [about.name for about in op._schema.arguments if about.is_out]
+    if stream.capturing and not all(tensor.numel() for name in outs for tensor in list_tensors(options[name])):
+        for name, shaped in zip(outs, list_tensors(_shapes(op, args, options))):
             options[name].resize_(shaped.shape)
-    host_args, host_options = _map(_for_kernel, (args, options))
+    host_args, host_options = map_tensors(_for_kernel, (args, options))
     host_options |= {"device": "cpu"} if "device" in options else {}
     run = functools.partial(flash.backward if op is flash.OPERATOR else _overload(op, args), *host_args, **host_options)
 
@@ -87,7 +86,7 @@ def _compute(op, index, args, options):
         written = [value for about, value in rules.named(op, args, options) if about.is_write]
         return None if not op._schema.returns else written[0] if len(op._schema.returns) == 1 else tuple(written)
     if not stream.capturing:
-        return _map(lambda tensor: memory.adopt(_own(tensor), index), run())
+        return map_tensors(lambda tensor: memory.adopt(_own(tensor), index), run())
 
     return _enqueue_with_outputs(index, run, given, _shapes(op, args, options))
 
@@ -96,9 +95,9 @@ def _enqueue_with_outputs(index, run, given, shapes):
     def allocate_like(shaped):
         return _allocate(torch.empty_strided, index, shaped.shape, shaped.stride(), dtype=shaped.dtype)
 
-    outputs = _map(allocate_like, shapes)
-    targets = _tensors(_map(memory.on_host, outputs))
-    stream.enqueue(index, lambda: [target.copy_(new) for target, new in zip(targets, _tensors(run()))], given)
+    outputs = map_tensors(allocate_like, shapes)
+    targets = list_tensors(map_tensors(memory.on_host, outputs))
+    stream.enqueue(index, lambda: [target.copy_(new) for target, new in zip(targets, list_tensors(run()))], given)
     return outputs
 
 
@@ -106,8 +105,8 @@ def kernel(function):
     """Makes a function of host tensors stand for another library's kernel. It may read values, and never waits."""
 
     def launch(*args, **options):
-        given, (host_args, host_options) = _tensors((args, options)), _map(memory.on_host, (args, options))
-        copies, copied_options = _map(torch.clone, (host_args, host_options))
+        given, (host_args, host_options) = list_tensors((args, options)), map_tensors(memory.on_host, (args, options))
+        copies, copied_options = map_tensors(torch.clone, (host_args, host_options))
         run = functools.partial(function, *host_args, **host_options)
         return _enqueue_with_outputs(given[0].device.index, run, given, function(*copies, **copied_options))
 
@@ -124,34 +123,15 @@ def _kernel(name, overload, /, *args, **options):
     with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
         if name == "copy_":
             return _copy(*args, **options)
-        devices = [tensor.device for tensor in _tensors((args, options)) if tensor.is_cuda]
+        devices = [tensor.device for tensor in list_tensors((args, options)) if tensor.is_cuda]
         index = memory.index_of(options.get("device") or devices[0])
         if name in _DESCRIBING:
             with torch.cuda.device(index):
                 return op._op_dk(torch._C.DispatchKey.CPU, *args, **options)
-        if LOG:
-            _log(op, args, options)
         rules.check(op, index, args, options)
         if name in ("empty", "empty_strided"):
             return _allocate(op, index, *args, **options)
         return _compute(op, index, args, options)
-
-
-LOG, _seen = os.environ.get("OPLOG"), set()
-
-
-def _log(op, args, options):
-    import sys
-
-    frame = sys._getframe(1)
-    while (frame and "/pretend_cuda/" in frame.f_code.co_filename) or (frame and "/torch/" in frame.f_code.co_filename):
-        frame = frame.f_back
-    where = frame.f_code.co_filename if frame else "autograd"
-    line = f"{op} {','.join(str(t.dtype)[6:] for t in _tensors((args, options))[:3])} {where}\n"
-    if line not in _seen:
-        _seen.add(line)
-        with open(LOG, "a") as file:
-            file.write(line)
 
 
 def install():
