@@ -4,6 +4,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -79,13 +80,13 @@ def _attend(
     assert isinstance(mask, Lengths)
     require(not mask.lacks_keys, "a cache that has dropped keys that the mask still shows")
     require(mask.shape == shape, "a layer with other queries or keys than its mask was made for")
-    q = query.transpose(1, 2).flatten(0, 1)
+    q, mask = query.transpose(1, 2).flatten(0, 1), mask.to(query.device)
     if (starts := kwargs.get("cu_seq_lens_q")) is not None:
         require((starts == kwargs.get("cu_seq_lens_k", starts)).all(), "a cu_seq_lens_k other than cu_seq_lens_q")
         require(
             shape[1] == shape[2] and (mask.seqused_k.sum() == len(q)), "cu_seq_lens_q beside padding or cached tokens"
         )
-        mask = mask._replace(cu_seqlens_q=starts.int(), is_packed=True, order=None)
+        mask = replace(mask, cu_seqlens_q=starts.int(), is_packed=True, order=None)
     if mask.is_packed or (torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))):
         require(softcap is None and s_aux is None, "a soft cap or sinks, with gradients or packed sequences")
         return _attend_packed(mask, q, key, value, scaling), None

@@ -1,8 +1,9 @@
 """transformers makes a mask once per forward pass and kind of layer. Ours holds lengths, which those layers share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +12,17 @@ from prefixattn.ops.checks.assertions import assert_on_device
 from prefixattn.ops.checks.limits import MAX_REQUESTS
 
 
-class Lengths(NamedTuple):
-    """A mask as the op takes it. Position 0 is a request's first real token, whatever the padding and the cache."""
+@dataclass(frozen=True)
+class Lengths:
+    """A mask as the op takes it. Position 0 is a request's first real token, whatever the padding and the cache.
+
+    transformers handles it as it would a tensor of [requests, 1, queries, slots]. It would take a tuple apart.
+    """
 
     cu_seqlens_q: Tensor
     seqused_k: Tensor
     first_slot: Tensor
+    is_real: Tensor | None  # [requests, queries], in a causal mask that may have padding
     order: Tensor | None  # of the queries, with the padding last; None if they stay in place
     causal: bool
     window: int | None
@@ -29,6 +35,27 @@ class Lengths(NamedTuple):
     def ndim(self) -> int:
         """`generate` hands a finished mask back to the model, which must not take it for a 2-D one."""
         return 4
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Lengths":
+        """`generate` makes its masks where the inputs are, and a model may lie on several devices."""
+        if self.seqused_k.device == torch.device(device):
+            return self
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved: dict[str, Any] = {name: each.to(device, non_blocking=non_blocking) for name, each in tensors.items()}
+        return replace(self, **moved)
+
+    def __getitem__(self, index: Any) -> "Lengths":
+        """`mask[:, :, -count:, :]`. Layers that share another's keys run only on the queries that get logits."""
+        (requests, queries, slots), whole = self.shape, slice(None)
+        is_plain = isinstance(index, tuple) and len(index) == 4 and index[0] == index[1] == index[3] == whole
+        require(is_plain and index[2].stop is None and index[2].step is None, "a part of a mask but its last queries")
+        if (count := len(range(queries)[index[2]])) == queries:
+            return self
+        require(not self.is_packed, "the last queries alone of packed sequences (leave out logits_to_keep)")
+        is_real = None if self.is_real is None else self.is_real[:, index[2]]
+        starts, keys, order = _place_queries(count, self.seqused_k, is_real)
+        shape = requests, count, slots
+        return replace(self, cu_seqlens_q=starts, seqused_k=keys, is_real=is_real, order=order, shape=shape)
 
 
 def require(condition: Tensor | bool, problem: str) -> None:
@@ -102,7 +129,7 @@ def _packed(lengths: Lengths, is_start: Tensor) -> Lengths:
         starts = torch.nonzero_static(flags, size=MAX_REQUESTS + 1, fill_value=is_start.numel())
     elif len(starts := flags.nonzero()) == len(is_start) + 1:
         return lengths
-    return lengths._replace(cu_seqlens_q=starts[:, 0].int(), is_packed=True)
+    return replace(lengths, cu_seqlens_q=starts[:, 0].int(), is_packed=True)
 
 
 def make_mask(
@@ -119,7 +146,7 @@ def make_mask(
 ) -> Lengths:
     """The offsets give the columns of `attention_mask`, [requests, columns], of the first query and the first slot."""
     if isinstance(attention_mask, Lengths):
-        return attention_mask
+        return attention_mask.to(device)
     require(attention_mask is None or attention_mask.ndim == 2, "an attention_mask that is not [batch, tokens]")
     causal = "allow_is_bidirectional_skip" not in kwargs  # only the makers of bidirectional masks pass it
     window = local_size if causal else None
@@ -137,7 +164,7 @@ def make_mask(
     end = q_offset + q_length if causal else kv_length
     lengths = measure((batch_size, q_length, kv_length), end, kv_offset, attention_mask, causal, window, device)
     lacks_keys = kv_offset > 0 and (window is None or kv_offset > q_offset - window + 1)
-    return lengths._replace(lacks_keys=bool(lacks_keys)) if is_start is None else _packed(lengths, is_start)
+    return replace(lengths, lacks_keys=bool(lacks_keys)) if is_start is None else _packed(lengths, is_start)
 
 
 def measure(
@@ -151,8 +178,7 @@ def measure(
 ) -> Lengths:
     """`real` tells tokens from padding. Columns before `dropped` have left the cache; those from `end` are unused."""
     requests, queries, _ = shape
-    starts, order = torch.arange(requests + 1, dtype=torch.int32, device=device) * queries, None
-    left = starts.new_zeros(requests)
+    left, is_real = torch.zeros(requests, dtype=torch.int32, device=device), None
     keys = left + end
     if real is not None:
         require(real.shape[1] >= end, "an attention_mask that is shorter than the cached plus the fresh tokens")
@@ -161,9 +187,16 @@ def measure(
         require((runs <= 1).all(), "an attention_mask with padding between real tokens (to generate, pad on the left)")
         left, keys = real.int().argmax(1), real.sum(1)
         if causal:
-            fresh = real[:, torch.arange(-queries, 0, device=device) + end]
-            keys = keys * fresh.any(1)
-            if queries > 1:
-                starts = torch.nn.functional.pad(fresh.sum(1).cumsum(0), (1, 0))
-                order = fresh.flatten().int().argsort(descending=True, stable=True)
-    return Lengths(starts.int(), keys.int(), (left - dropped).int(), order, causal, window, shape, real is not None)
+            is_real = real[:, torch.arange(-queries, 0, device=device) + end]
+    starts, keys, order = _place_queries(queries, keys.int(), is_real)
+    return Lengths(starts, keys, (left - dropped).int(), is_real, order, causal, window, shape, real is not None)
+
+
+def _place_queries(queries: int, keys: Tensor, is_real: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`cu_seqlens_q`, `seqused_k` and `order`. A request with no real query gets no keys."""
+    if is_real is not None:
+        keys = keys * is_real.any(1)
+    if is_real is None or queries == 1:
+        return torch.arange(len(keys) + 1, dtype=torch.int32, device=keys.device) * queries, keys, None
+    starts = torch.nn.functional.pad(is_real.sum(1).cumsum(0), (1, 0)).int()
+    return starts, keys, is_real.flatten().int().argsort(descending=True, stable=True)

@@ -196,9 +196,11 @@ def test_only_a_mask_makes_a_pass_wait_and_not_in_each_layer(cache, waits, devic
     ids, mask = inputs.values()
     with never_waits():
         model(ids)
+    with count_waits() as those_of_the_cache:
+        with_cache(model, ids, CACHES[cache](model))
     with count_waits() as found:
         with_cache(model, ids, CACHES[cache](model), attention_mask=mask)
-    assert len(found) == waits
+    assert len(found) - len(those_of_the_cache) == waits
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -214,6 +216,9 @@ def test_layers_that_share_keys_match_eager(cache, device):
     model = make_model("gemma4_text", device, num_hidden_layers=4, sliding_window=WINDOW, **layers, **sizes)
     inputs = batch(9, (0, 9), (4, 9), device=device)
     assert_generates_like(model, eager(model), inputs, layers=4, cache_implementation=cache)
+    inputs = batch(9, (0, 9), (7, 9), (0, 7), (0, 3), device=device)
+    last, real = model(**inputs, logits_to_keep=4).logits, inputs["attention_mask"][:, -4:].bool()
+    assert_close(last[real], eager(model)(**inputs).logits[:, -4:][real], layers=4)
 
 
 def compilations_while_generating():
