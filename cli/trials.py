@@ -15,6 +15,10 @@ from prefixattn.ops.backends import UnsupportedError
 
 BATCHES_PER_FORMAT = 8  # neighbouring seeds share a format and options, and so a compilation
 PLAIN_DIMS = 128, 64, 256  # of the first families, which have no options: all that the Hopper kernel is built for
+FEATURES = (
+    *("dim 64", "dim 128", "dim 256", "other dims", "bfloat16", "float16", "float32", "FP8", "pages", "dense"),
+    *("causal=False", "window", "softmax_scale", "softcap", "sinks", "alibi_slopes", "first_slot"),
+)
 
 
 class MismatchError(AssertionError):
@@ -204,3 +208,11 @@ def describe_trial(inputs: Inputs) -> str:
     ]
     layout = "dense" if inputs.block_table is None else f"pages of {page}"
     return ", ".join([f"{q_heads}/{kv_heads} heads of {dim}", dtypes, layout, *options])
+
+
+def trial_features(inputs: Inputs) -> set[str]:
+    """Those of `FEATURES` that a trial has."""
+    dim, dtype = inputs.q.shape[2], str(inputs.q.dtype).removeprefix("torch.")
+    found = {f"dim {dim}" if dim in PLAIN_DIMS else "other dims", dtype, *inputs.options}
+    found |= {"dense" if inputs.block_table is None else "pages", f"causal={inputs.options.get('causal', True)}"}
+    return (found | {"FP8"} if inputs.k_cache.itemsize == 1 else found) & set(FEATURES)

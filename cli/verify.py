@@ -3,7 +3,6 @@
 import argparse
 import shlex
 import time
-from collections import Counter
 
 import torch
 
@@ -11,7 +10,16 @@ from prefixattn.ops import backends
 from prefixattn.ops.checks import limits
 from prefixattn.replay import SHAPES, model_shape
 
-from .trials import MismatchError, check_equal, describe_trial, draw_trial, run_trial
+from .trials import (
+    BATCHES_PER_FORMAT,
+    FEATURES,
+    MismatchError,
+    check_equal,
+    describe_trial,
+    draw_trial,
+    run_trial,
+    trial_features,
+)
 
 LONGEST = {"cuda": 12_000, "cpu": 1_500}  # keys; enough for many segments, and quick for the reference
 
@@ -23,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
     add("--seed", type=int, default=0, help="of the first trial; the others count up from it (default: 0)")
     add("--trials", type=int, default=200, help="at most this many (default: 200)")
-    add("--seconds", type=float, default=60, help="start no trial after this long (default: 60)")
+    add("--seconds", type=float, default=60, help="start no trial after this long, compiling aside (default: 60)")
 
 
 def _device(name: str) -> torch.device:
@@ -53,11 +61,27 @@ def run(args: argparse.Namespace) -> int:
         else:
             chosen.append(backend)
 
-    passed, shown, deadline = Counter[str](), "", time.monotonic() + args.seconds
+    passed = _run_trials(args, chosen, device, heads)
+    if passed is None:
+        return 1
+    if not passed:
+        raise ValueError("no trial suited the chosen back end, so nothing was checked")
+    for backend in chosen:
+        _print_coverage(backend, passed.get(backend, []))
+    return 0
+
+
+def _run_trials(
+    args: argparse.Namespace, chosen: list[str], device: torch.device, heads: tuple[int, int, int] | None
+) -> dict[str, list[set[str]]] | None:
+    """For each back end, the features of each trial that it passed. None after a failure."""
+    passed: dict[str, list[set[str]]] = {}
+    seconds = 0.0
     for seed in range(args.seed, args.seed + args.trials * bool(chosen)):
+        started = time.monotonic()
         inputs = draw_trial(seed, device, LONGEST[device.type], heads, backends.has_fp8(device))
-        if (description := describe_trial(inputs)) != shown:
-            print(f"seed {seed}: {(shown := description)}", flush=True)
+        if compiles := seed == args.seed or seed % BATCHES_PER_FORMAT == 0:
+            print(f"seed {seed}: {describe_trial(inputs)}", flush=True)
         results = {}
         try:
             for backend in chosen:
@@ -70,12 +94,17 @@ def run(args: argparse.Namespace) -> int:
             command = ["prefixattn", "verify", f"--seed={seed}", "--trials=1", f"--device={args.device}"]
             command += [f"--model={args.model}"] * bool(args.model) + [f"--backend={args.backend}"] * bool(args.backend)
             print(f"FAILED on {backend}: {error}\nReproduce with: {shlex.join(command)}")
-            return 1
-        passed.update(results.keys())
-        if time.monotonic() > deadline:
+            return None
+        for backend in results:
+            passed.setdefault(backend, []).append(trial_features(inputs))
+        seconds += 0 if compiles else time.monotonic() - started
+        if seconds >= args.seconds:
             break
-    if not passed:
-        raise ValueError("no trial suited the chosen back end, so nothing was checked")
-    for backend in chosen:
-        print(f"{backend}: {passed[backend]} trials matched the reference, and kept their bits between hit and miss")
-    return 0
+    return passed
+
+
+def _print_coverage(backend: str, trials: list[set[str]]) -> None:
+    print(f"{backend}: {len(trials)} trials matched the reference, and kept their bits between hit and miss")
+    seen = set().union(*trials)
+    covered, missed = ([name for name in FEATURES if (name in seen) == wanted] for wanted in (True, False))
+    print(f"  covered: {', '.join(covered) or 'nothing'}" + f"\n  not covered: {', '.join(missed)}" * bool(missed))
