@@ -7,7 +7,7 @@ It holds for every Python process that the command starts. It needs g++.
 
 A "cuda" tensor is a plain tensor in the host's memory, which torch's dispatcher takes for a GPU's. So parameters,
 autograd and torch's composite operators take the paths that they take on a card. An operator then runs its CPU
-kernel, and a Triton kernel runs under the interpreter. That is slow for a whole model, so `quick.py` can take their place.
+kernel, and a Triton kernel runs under the interpreter. For whole models, `quick.py` takes the kernels' place.
 
 It is as unkind as a card may be. New memory holds NaN, and so does a copy to the host until the host has waited.
 These raise:

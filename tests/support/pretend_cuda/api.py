@@ -1,9 +1,12 @@
 """`torch.cuda`, as far as the package and its hosts call it."""
 
+import contextlib
+import ctypes
+
 import torch
 
 import pretend_cuda
-from pretend_cuda import memory, stream
+from pretend_cuda import stream
 from pretend_cuda.memory import CAPACITY, index_of, native
 
 SMS = 4  # the interpreter takes its time over each program, busy or not
@@ -26,6 +29,15 @@ def _exchange_device(index):
 
 def _set_sync_debug_mode(mode):
     stream.sync_debug_mode = ("default", "warn", "error").index(mode) if isinstance(mode, str) else mode
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int)
+def _wait_from_native(index):
+    """For `torch.Event`, `torch.Stream` and `torch.accelerator`. An exception cannot pass through C."""
+    with contextlib.suppress(RuntimeError):
+        stream.wait(index, "synchronize")
+        return True
+    return False
 
 
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):
@@ -67,7 +79,7 @@ _IDLE = "_lazy_init", "empty_cache", "set_stream", "manual_seed", "manual_seed_a
 
 
 def install():
-    memory.native.install()
+    native.install(_wait_from_native)
     for name, stand_in in (_CUDA | {name: lambda *_, **__: None for name in _IDLE}).items():
         assert hasattr(torch.cuda, name), name
         setattr(torch.cuda, name, stand_in)

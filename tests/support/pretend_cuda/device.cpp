@@ -14,6 +14,7 @@ namespace {
 
 constexpr int DEVICES = 2;
 thread_local DeviceIndex current = 0;
+bool (*wait_for)(int);  // a device; false if that raised
 std::atomic<int64_t> allocated[DEVICES], peak[DEVICES];
 
 Device gpu(int index) { return Device(kCUDA, index < 0 ? current : index); }
@@ -28,9 +29,16 @@ struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
   Stream getNewStream(Device device, int) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const noexcept override { return getStream(stream.device()); }
   DeviceIndex deviceCount() const noexcept override { return DEVICES; }
-  void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
+  // An event is the number of its device, plus 1.
+  void record(void** event, const Stream& stream, const DeviceIndex, const EventFlag) const override {
+    *event = (void*)intptr_t(stream.device_index() + 1);
+  }
   void block(void*, const Stream&) const override {}
-  void synchronizeEvent(void*) const override {}
+  void synchronizeEvent(void* event) const override { event ? synchronizeDevice(intptr_t(event) - 1) : void(); }
+  void synchronizeStream(const Stream& stream) const override { synchronizeDevice(stream.device_index()); }
+  void synchronizeDevice(DeviceIndex index) const override {
+    TORCH_CHECK(wait_for(gpu(index).index()), "called a synchronizing CUDA operation where that is not permitted");
+  }
   bool queryEvent(void*) const override { return true; }
 };
 
@@ -103,7 +111,8 @@ struct Hooks : at::CUDAHooksInterface {
 
 extern "C" {
 
-void install() {
+void install(bool (*wait)(int)) {
+  wait_for = wait;
   impl::device_guard_impl_registry[size_t(kCUDA)].store(new Guard);
   SetAllocator(kCUDA, device_memory, 255);
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;  // torch has already made its own

@@ -17,7 +17,7 @@ _AS_THEY_ARE = "plan", "varlen_attention", "varlen_attention_backward"  # they c
 
 def _run(op, *args):
     given = dict(zip((about.name for about in op._schema.arguments), args))
-    device, on_gpu = args[0].device, functools.partial(op._op_dk, torch._C.DispatchKey.CPU)  # one kernel serves both
+    device, on_gpu = args[0].device, functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
     if backends.resolve(given["backend"], device) != "triton":
         return on_gpu(*args)
     kernels.skipping.is_on = True
