@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prefixattn.kernels.attention.records import NARROW_ROWS
+
 from .backends import resolve
 from .checks.tensors import FLOATS, check_last_axis, check_tensor
 from .dispatch import layer_gradients, layer_launches
@@ -58,7 +60,8 @@ def warm_up_matmul(
     if resolve(backend, weight.device) != "triton":
         return
     (columns, inner), tile_for = weight.shape, layer_launches.tile_chooser(weight)
-    for rows in {tile_for(n): n for n in range(max_rows, 0, -1)}.values():
+    heights = reversed(range(1, max_rows + 1, NARROW_ROWS))  # every tile's height is a multiple of that
+    for rows in {tile_for(n): n for n in heights}.values():
         x = weight.new_zeros(rows, inner)
         if gated:
             gated_matmul(x, weight, backend=backend)

@@ -7,6 +7,7 @@ import sys
 
 import checkout
 import compiler_process
+import gpu_report
 import pretend_cuda
 import pytest
 import torch
@@ -90,6 +91,19 @@ def _current_device(request):
     """Work goes to the last GPU. Where a test names its `device`, the first stays current, which must not matter."""
     with torch.cuda.device(-1 if "device" in request.fixturenames else torch.cuda.device_count() - 1):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _share_of_the_card():
+    """`make gpu-report` runs tests side by side, as many as fit if each keeps to its share and then hands it back."""
+    devices = range(torch.cuda.device_count())
+    before = [torch.cuda.memory_allocated(device) for device in devices]
+    for device in devices if pretend_cuda.capability() else ():
+        torch.cuda.reset_peak_memory_stats(device)
+    yield
+    torch.cuda.empty_cache()
+    for device in devices if pretend_cuda.capability() else ():
+        assert torch.cuda.max_memory_allocated(device) - before[device] <= gpu_report.TEST_BYTES
 
 
 @pytest.fixture(autouse=True)

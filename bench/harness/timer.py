@@ -110,12 +110,13 @@ class GpuTimer(Timer):
 
     case_seconds = 10.0
     miss_tokens = 8192
-    flush_bytes = 256 << 20  # five times an H100's L2
-    peak_side = 8192  # of the matrices whose product sets the arithmetic peak
 
     def __init__(self, rounds: int, announce: Announce) -> None:
         super().__init__(rounds, announce)
         self.device = torch.device("cuda", torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(self.device)
+        self.flush_bytes = 5 * card.L2_cache_size
+        self.peak_side = min(256 * card.multi_processor_count, 8192)  # of the product that sets the arithmetic peak
         self._stream = torch.cuda.Stream()  # torch's own for captures is on whichever device was captured on first
         self._peaks: dict[torch.dtype, Peaks] = {}
 

@@ -2,6 +2,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from tiny_llama import chat_checkpoint
 
 from prefixattn.cli import demo
@@ -85,3 +86,12 @@ def test_a_model_with_no_chat_template_takes_plain_text(run, tmp_path):
 def test_bad_input_gets_one_line(contents, options, message, run):
     status, _, err = run(contents, *options)
     assert status == 2 and message in err and err.count("\n") == 1
+
+
+@pytest.mark.gpu
+def test_the_gpu_kernels_give_a_hit_that_equals_its_miss(run, device):
+    """On the Hopper kernel, where there is one."""
+    status, out, _ = run(TEXT.encode(), "--device", str(device), "--model", chat_checkpoint(head_dim=64))
+    kernel = "hopper" if torch.cuda.get_device_capability(device) == (9, 0) else "triton"
+    assert status == 0 and f"Running on {device} in torch.bfloat16, with the '{kernel}' back end" in out
+    assert "identical, bit for bit" in out and token_counts(out)[1][0] > 60

@@ -108,11 +108,20 @@ import os, signal, threading
 from tiny_llama import *
 engine, inside, forked = make_engine(device="cpu"), threading.Event(), threading.Event()
 expected = cold(tokens(30), device="cpu")
-thread = threading.Thread(target=lambda: ask(engine, tokens(40), progress=lambda _: (inside.set(), forked.wait())))
+run, parent = engine.runner.run, os.getpid()
+
+def pause_inside_the_turn(chunks):
+    if os.getpid() == parent:
+        inside.set()
+        forked.wait()
+    return run(chunks)
+
+engine.runner.run = pause_inside_the_turn
+thread = threading.Thread(target=lambda: ask(engine, tokens(40)))
 thread.start()
 inside.wait()
 if not (child := os.fork()):
-    signal.alarm(60)
+    signal.alarm(30)
     assert_same_bits(ask(engine, tokens(30)), expected)
     assert_idle(engine)
     os._exit(0)

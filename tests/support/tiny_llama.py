@@ -121,7 +121,7 @@ def smol_lm():
 
 
 @functools.cache
-def chat_checkpoint():
+def chat_checkpoint(**settings):
     """A folder with a tiny Llama and the real tokenizer and chat template of SmolLM2."""
     import transformers
 
@@ -131,7 +131,7 @@ def chat_checkpoint():
     shape = {"vocab_size": 49152, "num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 4096}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        save_checkpoint(folder, **shape).bfloat16().save_pretrained(folder)
+        save_checkpoint(folder, **shape | settings).bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

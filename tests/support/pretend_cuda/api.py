@@ -14,7 +14,7 @@ SMS = 4  # the interpreter takes its time over each program, busy or not
 
 class Properties:
     multi_processor_count, total_memory, warp_size, gcnArchName = SMS, CAPACITY, 32, ""
-    clock_rate, memory_clock_rate, memory_bus_width = 1_000_000, 1_000_000, 384
+    clock_rate, memory_clock_rate, memory_bus_width, L2_cache_size = 1_000_000, 1_000_000, 384, 1 << 16
 
     def __init__(self, device=None):
         if not 0 <= index_of(device) < pretend_cuda.DEVICES:
