@@ -15,6 +15,15 @@ _DESCRIBING = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real",
 _DESCRIBING |= {"is_set_to"}
 
 
+def _softmax(op, x, dim, half_to_float):
+    return op(x.float() if half_to_float else x, dim, False)
+
+
+# What the CPU has no kernel for, or one that lacks an option.
+_ONLY_ON_CUDA = {op: functools.partial(_softmax, op) for op in (aten._softmax.default, aten._log_softmax.default)}
+_ONLY_ON_CUDA[flash.OPERATOR] = flash.backward
+
+
 def map_tensors(function, value):
     """Applies it to each tensor, however deep."""
     if isinstance(value, torch.Tensor):
@@ -33,7 +42,7 @@ def list_tensors(value):
 def _copy(target, source, non_blocking=False):
     if target.is_cuda and source.is_cuda:
         into, out_of = memory.on_host(target), memory.on_host(source)
-        stream.enqueue(target.device.index, lambda: into.copy_(out_of), [target, source])
+        stream.enqueue(source.device.index, lambda: into.copy_(out_of), [target, source])
     elif target.numel():
         stream.copy(target, source, non_blocking)
     return target
@@ -76,7 +85,7 @@ def _compute(op, index, args, options):
             options[name].resize_(shaped.shape)
     host_args, host_options = map_tensors(_for_kernel, (args, options))
     host_options |= {"device": "cpu"} if "device" in options else {}
-    run = functools.partial(flash.backward if op is flash.OPERATOR else _overload(op, args), *host_args, **host_options)
+    run = functools.partial(_ONLY_ON_CUDA.get(op) or _overload(op, args), *host_args, **host_options)
 
     if all(about.alias_info for about in op._schema.returns):
         stream.enqueue(index, run, given)

@@ -37,7 +37,8 @@ def enqueue(index, work, tensors):
 def copy(target, source, non_blocking):
     """Between a device and the host."""
     index, host = (target.device.index, source) if target.is_cuda else (source.device.index, target)
-    into, out_of, is_pinned = memory.on_host(target), memory.on_host(source), host.is_pinned()
+    into, out_of = memory.on_host(target), memory.on_host(source)
+    is_pinned = host.is_pinned() and (host.is_contiguous() or target.stride() == source.stride())  # or else staged
     if not non_blocking or (host is target and not is_pinned):
         wait(index, "a copy between host and device")
     elif capturing and not is_pinned:
