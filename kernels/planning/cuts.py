@@ -11,6 +11,7 @@ import triton.language as tl
 from ..attention import records
 from ..attention.addressing import ITEM_ROWS, segment_start
 from .batch import MAX_CONTEXT, segment_of
+from .places import BINS, Summary, tally
 from .runs import Run, Runs, count_runs, fewest_later, load_run, root_of, tile_cost, token_range
 from .sharing import Tree
 
@@ -25,19 +26,8 @@ class Cuts(NamedTuple):
     most: Any  # later pieces of one task
 
 
-class Summary(NamedTuple):
-    """What it takes to place a run's records among those of the others."""
-
-    tokens: Any
-    tasks: Any
-    later: Any  # pieces of each task
-    partials: Any  # of each token
-    cost: Any  # of a first piece
-    resumes: Any
-
-
 SUMMARY_SIZE = tl.constexpr(len(Summary._fields))
-HEADER = tl.constexpr(2)  # before a plan's summaries: `sharers` and `valid` of its runs
+HEADER = tl.constexpr(2)  # before a batch's summaries: `sharers` and `valid` of its runs
 
 
 @triton.jit
@@ -178,9 +168,13 @@ def store_records(records: tl.tensor, index: tl.tensor, fields: tl.tuple, live: 
         tl.store(records + index * len(fields) + i, tl.cast(fields[i], tl.int32), live)
 
 
-@triton.jit(do_not_specialize=["requests", "tokens", "window", "workers", "max_partials", "max_later"])
+@triton.jit(
+    do_not_specialize=["requests", "tokens", "window", "workers", "max_partials", "max_later"],
+    do_not_specialize_on_alignment=["cu_seqlens_q", "seqused_k"],
+)
 def cut_runs(
     summaries: tl.tensor,
+    tallies: tl.tensor,
     cu_seqlens_q: tl.tensor,
     seqused_k: tl.tensor,
     requests: tl.int32,
@@ -190,14 +184,19 @@ def cut_runs(
     workers: tl.int32,
     max_partials: tl.int32,
     max_later: tl.int32,
+    SCAN: tl.constexpr,
     BLOCK: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """One program, which decides for a plan. In a call with no plan, each program of `schedule` decides for itself."""
+    """One program, which decides from SCAN runs at a time. Then it summarizes and tallies `schedule`'s blocks."""
     lengths = cu_seqlens_q, seqused_k, requests, tokens, window
-    sharers, valid, cuts = decide(lengths, tree, workers, (max_partials, max_later), BLOCK, SHAPE)
+    sharers, valid, cuts = decide(lengths, tree, workers, (max_partials, max_later), SCAN, SHAPE)
     store_records(summaries, 0, (sharers, valid), True)
-    runs = Runs(*lengths, tree, sharers, valid)
-    for block in range(0, count_runs(runs), BLOCK):
-        number = block + tl.arange(0, BLOCK)
-        store_records(summaries + HEADER, number, summarize(runs, cuts, number, SHAPE), number < count_runs(runs))
+    runs, so_far = Runs(*lengths, tree, sharers, valid), tl.zeros([BINS], tl.int32)
+    for block in range(tl.cdiv(count_runs(runs), BLOCK)):
+        number = block * BLOCK + tl.arange(0, BLOCK)
+        summary = summarize(runs, cuts, number, SHAPE)
+        store_records(summaries + HEADER, number, summary, number < count_runs(runs))
+        if count_runs(runs) > BLOCK:  # a lone block has no others to make room for
+            so_far += tally(summary)
+            tl.store(tallies + block * BINS + tl.arange(0, BINS), so_far)

@@ -1,28 +1,15 @@
 """Writes the records that the attention kernels read. Each program takes some runs."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from ..attention.addressing import ITEM_ROWS, segment_start
 from ..attention.records import Entry, Item, Merge
 from .batch import segment_of
-from .cuts import HEADER, SUMMARY_SIZE, Cuts, Summary, decide, store_records, summarize
+from .cuts import HEADER, SUMMARY_SIZE, Cuts, decide, store_records, summarize
+from .places import Places, Summary, add_other_blocks, places_in_block
 from .runs import Run, Runs, count_runs, load_run, load_task
 from .sharing import Tree
-
-
-class Places(NamedTuple):
-    """Where one run's records start, and how many the whole batch has."""
-
-    first_piece: Any  # ranks among the items of one head group
-    later_piece: Any
-    partial: Any
-    merge: Any
-    item_count: Any
-    first_pass_items: Any
-    merge_count: Any
 
 
 @triton.jit
@@ -40,34 +27,14 @@ def _summary(runs: Runs, cuts: Cuts, summaries: tl.tensor, number: tl.tensor, SH
 def _find_places(
     batch: tl.tuple, own_number: tl.tensor, own: Summary, BLOCK: tl.constexpr, SHAPE: tl.constexpr
 ) -> Places:
-    """In a pass, first pieces rank foremost, the costliest run's in front. Later pieces follow, and fill the gaps."""
-    runs, cuts, summaries = batch
-    zeros = tl.zeros([BLOCK], tl.int32)
-    before_first, before_later, partials_before, merges_before = zeros, zeros, zeros, zeros
-    all_items, first_pass_items, all_merges = zeros, zeros, zeros
-    for block in range(0, count_runs(runs), BLOCK):
-        number = block + tl.arange(0, BLOCK)
-        run, is_earlier = _summary(runs, cuts, summaries, number, SHAPE), number < own_number
-        items, merged_tokens = run.tasks * (run.later + 1), tl.where(run.partials > 0, run.tokens, 0)
-        earlier_pass = tl.where(run.resumes < own.resumes, items, 0)
-        tasks = tl.where(run.resumes == own.resumes, run.tasks, 0)
-        before_first += earlier_pass + tl.where((run.cost > own.cost) | ((run.cost == own.cost) & is_earlier), tasks, 0)
-        before_later += earlier_pass + tasks + tl.where(is_earlier, tasks * run.later, 0)
-        partials_before += tl.where(is_earlier, run.tokens * run.partials, 0)
-        merges_before += tl.where(is_earlier, merged_tokens, 0)
-        all_items += items
-        first_pass_items += tl.where(run.resumes == 0, items, 0)
-        all_merges += merged_tokens
-    HEAD_GROUPS: tl.constexpr = SHAPE.kv_heads // SHAPE.head_group
-    return Places(
-        first_piece=tl.sum(before_first, 0),
-        later_piece=tl.sum(before_later, 0),
-        partial=tl.sum(partials_before, 0),
-        merge=tl.sum(merges_before, 0),
-        item_count=tl.sum(all_items, 0) * HEAD_GROUPS,
-        first_pass_items=tl.sum(first_pass_items, 0) * HEAD_GROUPS,
-        merge_count=tl.sum(all_merges, 0),
-    )
+    """The work that this takes does not grow with the batch."""
+    runs, cuts, summaries, tallies = batch
+    block = own_number // BLOCK
+    number = block * BLOCK + tl.arange(0, BLOCK)
+    places = places_in_block(own, _summary(runs, cuts, summaries, number, SHAPE), number < own_number)
+    if tallies is not None:
+        places = add_other_blocks(places, own, tallies, block, tl.cdiv(count_runs(runs), BLOCK))
+    return places
 
 
 @triton.jit
@@ -84,16 +51,19 @@ def _queue_start(queue: tl.tensor, count: tl.tensor, queues: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _write_ranges(ranges: tl.tensor, places: Places, queues: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _write_ranges(
+    ranges: tl.tensor, places: Places, queues: tl.tensor, BLOCK: tl.constexpr, SHAPE: tl.constexpr
+) -> None:
     """With no queues, the ranges are those of a plan's ranked items: wide and narrow ones mixed, pass by pass."""
+    HEAD_GROUPS: tl.constexpr = SHAPE.kv_heads // SHAPE.head_group
     if queues is None:
         edge = tl.arange(0, 8)
         starts = tl.where(edge == 0, 0, tl.where(edge < 3, places.first_pass_items, places.item_count))
-        tl.store(ranges + edge, starts, edge < 5)
+        tl.store(ranges + edge, starts * HEAD_GROUPS, edge < 5)
     else:
         for block in range(tl.program_id(1) * BLOCK, queues + 1, tl.num_programs(1) * BLOCK):
             queue = block + tl.arange(0, BLOCK)
-            tl.store(ranges + queue, _queue_start(queue, places.item_count, queues), queue <= queues)
+            tl.store(ranges + queue, _queue_start(queue, places.item_count * HEAD_GROUPS, queues), queue <= queues)
 
 
 @triton.jit
@@ -157,7 +127,7 @@ def _write_items(
         place = nth + tl.where(piece == 0, places.first_piece, places.later_piece - own.tasks) * HEAD_GROUPS
         if queues is not None:
             turn = place // queues
-            place = _queue_start(snake(turn, place % queues, queues), places.item_count, queues) + turn
+            place = _queue_start(snake(turn, place % queues, queues), places.item_count * HEAD_GROUPS, queues) + turn
         store_records(items, place, item, piece <= later)
 
 
@@ -177,6 +147,7 @@ def schedule(
     window: tl.int32,
     tree: Tree,
     summaries: tl.tensor,
+    tallies: tl.tensor,
     workers: tl.int32,
     queues: tl.tensor,
     max_partials: tl.int32,
@@ -187,6 +158,7 @@ def schedule(
     """Any grid covers the runs on its first axis, and a run's records on its second.
 
     Queue g gets the items from ranges[g] to ranges[g + 1]. If `queues` is None they are left ranked, for `balance`.
+    `summaries` and `tallies` come from `cut_runs`. Without them the runs must fit one block, and each program decides.
     """
     lengths = cu_seqlens_q, seqused_k, requests, tokens, window
     if summaries is None:
@@ -199,10 +171,10 @@ def schedule(
         summary = _summary(runs, cuts, summaries, number, SHAPE)
         if (summary.tokens > 0) | (number == requests):
             own = load_run(runs, number, SHAPE)
-            places = _find_places((runs, cuts, summaries), number, summary, BLOCK, SHAPE)
+            places = _find_places((runs, cuts, summaries, tallies), number, summary, BLOCK, SHAPE)
             if number == requests:
                 tl.store(merges, places.merge_count)
-                _write_ranges(ranges, places, queues, BLOCK)
+                _write_ranges(ranges, places, queues, BLOCK, SHAPE)
             if number <= requests:
                 _write_tokens(entries, merges, runs, own, summary.partials, places, BLOCK, SHAPE)
             _write_items(items, queues, runs, own, summary.later, places, BLOCK, SHAPE)

@@ -1,7 +1,7 @@
 """Sizes the device planner's buffers and grids, and launches its kernels. Importing this imports Triton."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from prefixattn.counts import cdiv
 from prefixattn.kernels.attention.records import MAX_CONTEXT, KernelShape, power_of_two
 from prefixattn.kernels.launch import Launcher
-from prefixattn.kernels.planning import balance, batch, cuts, schedule, sharing
+from prefixattn.kernels.planning import balance, batch, cuts, places, schedule, sharing
 
 from ..dispatch.call import Call
 from ..dispatch.kernel_args import on_device
@@ -19,6 +19,8 @@ from .geometry import MOST_QUEUES, NO_LAUNCH, RANK_EDGES, Geometry, Launch, Pass
 LONG_QUEUE = 16  # tiles; starting a program of the Hopper kernel costs about one
 DECODE_QUEUES = 3  # per SM, for a few decodes that may be long
 TOKENS_PER_PROGRAM = 512  # of the scheduling kernel
+SCAN = 1024  # runs that the cutting kernel reads at a time
+PLAN_BLOCK, CALL_BLOCK = 256, 128  # runs that a scheduling program ranks, for a plan and for a call with none
 LATER_PIECES = 64  # at most, for each queue
 COPIERS = 8  # programs of the balancing kernel, for each pass
 # A node is shared only if that saves a fifth of its tasks, so all nodes have at most four times the requests' tasks.
@@ -32,8 +34,8 @@ class _Launchers:
         self.read = _bind(device, Launcher(batch.read_batch, shape, num_warps=8))
         self.check = _bind(device, Launcher(batch.check_batch, shape.causal))
         self.share = _bind(device, Launcher(sharing.find_sharing, shape, num_warps=8))
-        self.cut = _bind(device, Launcher(cuts.cut_runs, 1024, shape, num_warps=16))
-        self.schedule = _bind(device, Launcher(schedule.schedule, 256, shape, num_warps=8))
+        self.cut = _bind(device, Launcher(cuts.cut_runs, SCAN, PLAN_BLOCK, shape, num_warps=16))
+        self.schedule = _bind(device, Launcher(schedule.schedule, PLAN_BLOCK, shape, num_warps=8))
         self.balance = _bind(
             device, Launcher(balance.balance, RANK_EDGES, queues, lanes, max(2 * lanes, 256), num_warps=1)
         )
@@ -66,9 +68,24 @@ def compare(given: tuple, own: tuple, page: int) -> Tensor:
     return is_same
 
 
-def call_launcher(shape: KernelShape) -> Launcher:
+class CallLaunchers(NamedTuple):
+    alone: Launcher  # for runs that fit one block
+    cut: Launcher
+    after_cut: Launcher
+
+
+def call_launcher(shape: KernelShape) -> CallLaunchers:
     """For `schedule_call`."""
-    return Launcher(schedule.schedule, 128, shape)
+    return CallLaunchers(
+        alone=Launcher(schedule.schedule, CALL_BLOCK, shape),
+        cut=Launcher(cuts.cut_runs, SCAN, CALL_BLOCK, shape, num_warps=16),
+        after_cut=Launcher(schedule.schedule, CALL_BLOCK, shape),
+    )
+
+
+def _cut_sizes(runs: int, block: int) -> list[int]:
+    """Of the summaries and the tallies that `cut_runs` writes, in int32. Each is a multiple of 16 bytes."""
+    return [cdiv(cuts.HEADER.value + runs * cuts.SUMMARY_SIZE.value, 4) * 4, cdiv(runs, block) * places.BINS.value]
 
 
 class DevicePlanner:
@@ -80,11 +97,11 @@ class DevicePlanner:
         self._is_sound = torch.ones(1, dtype=torch.int32, device=device)
 
     def allocate_tree(self, requests: int) -> None:
-        self._most_requests, places = requests, cdiv(requests + 1, 4) * 4  # each part starts on 16 bytes
-        sizes = [places * batch.DEPTHS.value, 2 * places * cuts.SUMMARY_SIZE.value, places]
-        sizes += [places] * len(sharing.Tree._fields)
+        self._most_requests, length = requests, cdiv(requests + 1, 4) * 4  # each part starts on 16 bytes
+        sizes = [length * batch.DEPTHS.value, *_cut_sizes(2 * requests + 1, PLAN_BLOCK), length]
+        sizes += [length] * len(sharing.Tree._fields)
         parts = int32s(self._device, sum(sizes), zeroed=False).split_with_sizes(sizes)
-        self._hashes, self._summaries, self._top_pages, *tree = parts
+        self._hashes, self._summaries, self._tallies, self._top_pages, *tree = parts
         self._tree = None if self._geometry.shape.page is None else sharing.Tree(*tree)
 
     def allocate_records(self, tokens: int) -> None:
@@ -123,11 +140,12 @@ class DevicePlanner:
         geometry, records, requests = self._geometry, self._records, self._requests
         runs = 2 * requests + 1 if self._tree else requests + 1
         lengths = *self._own[:2], requests, tokens, geometry.reach, self._tree
-        self._launch.cut(1, 1, self._summaries, *lengths, geometry.workers, self._partials, self._later_pieces)
+        cut = self._summaries, self._tallies
+        self._launch.cut(1, 1, *cut, *lengths, geometry.workers, self._partials, self._later_pieces)
         self._launch.schedule(
             *(min(runs, 4 * geometry.workers), _token_programs(tokens, requests)),
             *(records.entries, records.merges, records.ranked, records.ranges),
-            *(*lengths, self._summaries, geometry.workers, None, self._partials, self._later_pieces),
+            *(*lengths, *cut, geometry.workers, None, self._partials, self._later_pieces),
         )
         pass_count = 2 if self._tree and self._most_requests > 1 else 1
         self._launch.balance(pass_count, COPIERS, records.ranked, records.queued, records.ranges)
@@ -159,8 +177,8 @@ def _count_queues(call: Call, geometry: Geometry, tasks: int, keys: int) -> int:
     return geometry.queues * max(min(per_sm // LONG_QUEUE, useful, MOST_QUEUES), 1)
 
 
-def schedule_call(stream: int, call: Call, geometry: Geometry, hopper: bool, launch: Launcher) -> Schedule:
-    """For a call with no plan: one launch, which shares nothing and assigns items in snake order.
+def schedule_call(stream: int, call: Call, geometry: Geometry, hopper: bool, launch: CallLaunchers) -> Schedule:
+    """For a call with no plan. It shares nothing, and assigns items in snake order.
 
     Sizes alone bound the buffers. The hints choose grids and the room to split, so a wrong one is only slow.
     """
@@ -173,13 +191,19 @@ def schedule_call(stream: int, call: Call, geometry: Geometry, hopper: bool, lau
     queues = (
         min(_count_queues(call, geometry, tasks, keys), most_items) if hopper else 1
     )  # the Triton kernel has one list
-    sizes = record_sizes(queues + 1, tokens, tokens, most_items, 0)
-    ranges, entries, merges, items, _ = call.seqused_k.new_empty(sum(sizes)).split_with_sizes(sizes)
-    launch(
-        *(requests + 1, _token_programs(tokens, requests), stream, entries, merges, items, ranges),
-        *(call.cu_seqlens_q, call.seqused_k, requests, tokens, geometry.reach, None, None),
-        *(geometry.workers, queues, partials, later_pieces),
-    )
+    runs = requests + 1
+    sizes = record_sizes(queues + 1, tokens, tokens, most_items, 0) + _cut_sizes(runs, CALL_BLOCK)
+    ranges, entries, merges, items, _, *cut = call.seqused_k.new_empty(sum(sizes)).split_with_sizes(sizes)
+    lengths = call.cu_seqlens_q, call.seqused_k, requests, tokens, geometry.reach, None
+    leading = _token_programs(tokens, requests), stream, entries, merges, items, ranges, *lengths
+    trailing = geometry.workers, queues, partials, later_pieces
+    # A launch of no programs only compiles, so that a batch of the other size will not have to.
+    is_small = runs <= CALL_BLOCK
+    if is_small or not launch.alone.used:
+        launch.alone(runs if is_small else 0, *leading, None, None, *trailing)
+    if not is_small or not launch.after_cut.used:
+        launch.cut(0 if is_small else 1, 1, stream, *cut, *lengths, geometry.workers, partials, later_pieces)
+        launch.after_cut(0 if is_small else runs, *leading, *cut, *trailing)
     wide, narrow = geometry.triton_grids(tokens, requests)
     only_pass = Pass(hopper=Launch(queues, 0), wide=Launch(wide, 0), narrow=Launch(narrow, 0), decodes=NO_LAUNCH)
     at_once = min(tokens, partials // 2, 4 * geometry.workers)

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from types import SimpleNamespace
 
 import numpy as np
+import ptx_on_cpu
 import pytest
 import torch
 from attention_tools import patched, sms
@@ -229,6 +230,21 @@ def test_a_call_with_no_plan_covers_every_row_once(seed, device, backend):
         format = Format(*rng.choice([(32, 8), (9, 3), (64, 1)]), 64)
         schedule, geometry, table = device_schedule(requests, format, device, backend, padding, **mask, **hints)
     audit(schedule, geometry, requests, table, backend, padding)
+
+
+@pytest.mark.sweep
+@pytest.mark.compiler
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the card runs this code")
+def test_the_compiled_kernels_cover_a_batch_of_two_blocks():
+    families = [RequestSpec([(str(r % 3), 1_400), ("own", 40 * r)], 1 + r % 2) for r in range(129)]
+    requests = [*families, own(60_000, 1)]
+    with ptx_on_cpu.target(90) as launched, sms(132):
+        schedule, geometry, table = device_schedule(requests, Format(4, 1, 64), "cpu", "hopper")
+        assert launched == ["cut_runs", "schedule"]
+        plan, _ = make_plan(requests, (4, 1), planner="device", max_tokens=sum(r.fresh for r in requests))
+    audit(schedule, geometry, requests, table, "hopper")
+    audit(plan.schedule, plan.geometry, requests, table, "hopper")
+    assert plan.keys_read < plan.keys_read_unshared and schedule.records.merges[0] > 0
 
 
 def tiles_read(schedule):
