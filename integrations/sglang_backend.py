@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.runtime_context import get_exec, get_parallel
 from torch import Tensor
 
 from prefixattn.counts import cdiv, check_count
@@ -30,6 +31,28 @@ def _kind(layer: RadixAttention) -> LayerKind:
     return LayerKind(layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim, window)
 
 
+def _check_settings(runner: Any) -> None:
+    router = runner.token_to_kv_pool.layer_router
+    layouts = {getattr(router.view(pool.name), "kv_cache_layout", "nhd") for pool in router.sub_pools()}
+    _refuse(
+        {
+            "MLA": runner.use_mla_backend,
+            "speculative decoding": not runner.spec_algorithm.is_none(),
+            "diffusion language models": get_exec().dllm.dllm_algorithm is not None,
+            "prefill context parallelism": get_parallel().attn_cp_size > 1,
+            "decode context parallelism": get_parallel().attn_dcp_size > 1,
+            "a window that keeps the prompt in view": runner.prefill_aware_swa,
+            "the unified memory pool": runner.runner_ids.is_translating,
+            # On a GPU, SGLang's own RoPE kernel may write the cache, and it takes the default layout for granted.
+            "the cache layout of SGLANG_USE_HND_KVCACHE=1": "hnd" in layouts,
+            f"a cache in the layouts {sorted(layouts)}": layouts - {"nhd"},
+            f"a cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype not in (runner.dtype, FP8),
+        }
+    )
+    check_count("--context-length", runner.model_config.context_len, most=limits.MAX_CONTEXT, of="tokens")
+    check_count("--max-running-requests", runner.max_running_requests, most=limits.MAX_REQUESTS, of="requests")
+
+
 def _check_layer(layer: RadixAttention) -> None:
     _refuse(
         {
@@ -52,16 +75,7 @@ class Backend(AttentionBackend):
         super().__init__()
         self.runner_ids, self.token_to_kv_pool = runner.runner_ids, runner.token_to_kv_pool
         self.req_to_token_pool = runner.req_to_token_pool
-        _refuse(
-            {
-                "MLA": runner.use_mla_backend,
-                "speculative decoding": not runner.spec_algorithm.is_none(),
-                "decode context parallelism": runner.server_args.dcp_size > 1,
-                "the unified memory pool": self.runner_ids.is_translating,
-                f"a cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype not in (runner.dtype, FP8),
-            }
-        )
-        check_count("--context-length", runner.model_config.context_len, most=limits.MAX_CONTEXT, of="tokens")
+        _check_settings(runner)
         self._page_size, self._dtype = runner.page_size, runner.dtype
         self._kinds: dict[bool, set[LayerKind]] = {}  # by whether their layers are in the window's pool
         for layer in runner.model.modules():
@@ -80,9 +94,15 @@ class Backend(AttentionBackend):
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self._plan(forward_batch, in_graph=False)
+        self.init_forward_metadata_in_graph(forward_batch)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         self._plan(forward_batch, in_graph=forward_batch.forward_mode.is_decode_or_idle())
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        """Find the slots in the window's pool. Once this has run, the overlap scheduler may rewrite their mapping."""
+        if True in self._kinds:
+            self._window_slots = self._in_pool(forward_batch.out_cache_loc, of_window=True)
 
     def plan_for(self, layer: RadixAttention) -> Plan:
         return self._plans[self._in_window_pool(layer)][_kind(layer)]
@@ -102,7 +122,8 @@ class Backend(AttentionBackend):
         caches = pool.key().view(-1, self._page_size, *heads), pool.value().view(-1, self._page_size, *heads)
         options = {"k_scale": layer.k_scale_float, "v_scale": layer.v_scale_float} if caches[0].dtype == FP8 else {}
         if save_kv_cache and k is not None and v is not None:
-            slots = self._in_pool(forward_batch.out_cache_loc, self._in_window_pool(layer))
+            slots = forward_batch.out_cache_loc  # which SGLang may have cut to the rows that are not padding
+            slots = self._window_slots[: len(slots)] if self._in_window_pool(layer) else slots
             write_kv(k.view(-1, *heads)[: len(slots)], v.view(-1, *heads)[: len(slots)], *caches, slots, **options)
         options |= {"softmax_scale": layer.scaling, "softcap": layer.logit_cap or None, "window": _kind(layer).window}
         options["sinks"] = None if sinks is None else sinks.float()
@@ -119,8 +140,7 @@ class Backend(AttentionBackend):
         return self.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots) if of_window else slots
 
     def _make_plans(self, room: Room) -> dict[bool, StepPlans]:
-        device = self.req_to_token_pool.req_to_token.device
-        return {of_window: StepPlans(room, self._page_size, self._dtype, device) for of_window in self._kinds}
+        return {of_window: StepPlans(room, self._page_size, self._dtype) for of_window in self._kinds}
 
     def _plan(self, batch: Any, in_graph: bool) -> None:
         requests = batch.batch_size
@@ -130,7 +150,9 @@ class Backend(AttentionBackend):
         else:
             fresh = batch.extend_seq_lens.cumsum(0, dtype=torch.int32)
             tokens, starts = len(batch.input_ids), torch.nn.functional.pad(fresh, (1, 0))
-        longest = max(batch.seq_lens_cpu[:requests].tolist(), default=1)
+        longest = max([1, *batch.seq_lens_cpu[:requests].tolist()])
+        if longest > self.req_to_token_pool.req_to_token.shape[1]:
+            keys = torch.zeros_like(keys)  # only a dummy batch overruns its table; with no keys it is valid
         first_slots = self.req_to_token_pool.req_to_token[:, : longest : self._page_size][
             batch.req_pool_indices[:requests]
         ]

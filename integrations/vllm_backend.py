@@ -1,6 +1,7 @@
 """The classes of the vLLM back end. Importing this imports vLLM.
 
-The builder plans each step on the device and in place, so a CUDA graph of one batch replays any other.
+A step is planned on the device and in place, when its first layer runs. So a CUDA graph holds the planning too, and
+replays any batch with no launch from the host.
 """
 
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from vllm.v1.attention.backend import (
 
 from prefixattn.counts import check_count
 from prefixattn.ops import Plan, paged_attention, write_kv
+from prefixattn.ops.backends import is_capturing
 from prefixattn.ops.checks import limits
 from prefixattn.ops.checks.tensors import FLOATS, FP8
 
@@ -43,6 +45,7 @@ class Metadata:
     seq_lens: Tensor
     block_table: Tensor
     tokens: int  # with the padding of a graph
+    longest_query: int
     causal: bool
 
     @property
@@ -61,7 +64,8 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         self._layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         self._kinds = {layer.impl.kind for layer in self._layers}
         self._plans: StepPlans | None = None
-        self._planned: Metadata | None = None  # whose batch the plans hold
+        self._planned: tuple[Metadata, bool] | None = None  # whose batch the plans hold, and whether in a capture
+        self._served: set[Impl] = set()  # the layers that have run since
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -69,22 +73,28 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         batch = common_attn_metadata
         if isinstance(batch.causal, Tensor):
             raise NotImplementedError(f"{NAME} takes one value of causal for the whole batch, and got one per request")
+        if not batch.causal and any(kind.window for kind in self._kinds):
+            raise NotImplementedError(f"{NAME} cannot serve non-causal attention in a layer with a sliding window")
         tensors = batch.query_start_loc, batch.seq_lens, batch.block_table_tensor
-        metadata = Metadata(self, *tensors, batch.num_actual_tokens, batch.causal)
-        self._plan(metadata)
-        return metadata
+        return Metadata(self, *tensors, batch.num_actual_tokens, batch.max_query_len, batch.causal)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        """Plan again from the same buffers. A draft model's graph captures this."""
-        self._plan(metadata)
+        """A draft model has refilled the buffers for its next step."""
+        self._planned = None
 
-    def plan_for(self, metadata: Metadata, kind: LayerKind) -> Plan | None:
-        """None for a batch that is larger than vLLM's settings foretold. It is then planned in each call."""
-        if metadata is not self._planned:
+    def plan_for(self, metadata: Metadata, layer: "Impl") -> Plan | None:
+        """The step's plan. None for a batch that is larger than vLLM's settings foretold: each call plans that."""
+        step = metadata, is_capturing(self.device)
+        if step != self._planned or layer in self._served:  # vLLM may run, or capture, one metadata's step again
             self._plan(metadata)
-        return self._plans[kind._replace(causal=metadata.causal)] if self._plans and self._fits(metadata) else None
+            self._planned, self._served = step, set()
+        self._served.add(layer)
+        kind = layer.kind._replace(causal=metadata.causal)
+        return self._plans[kind] if self._plans and self._fits(metadata) else None
 
     def _fits(self, metadata: Metadata) -> bool:
+        if metadata.longest_query > self.vllm_config.model_config.max_model_len:
+            return False  # a dummy batch whose requests overrun the table, which a plan would refuse
         needs = metadata.tokens, *metadata.block_table.shape
         return self._plans is not None and all(need <= room for need, room in zip(needs, self._plans.room))
 
@@ -93,11 +103,10 @@ class Builder(AttentionMetadataBuilder[Metadata]):
             scheduler, layer = self.vllm_config.scheduler_config, self._layers[0]
             room = Room(scheduler.max_num_batched_tokens, scheduler.max_num_seqs, metadata.block_table.shape[1])
             page_size = layer.kv_cache.shape[2] if layer.kv_cache.ndim == 4 else self.kv_cache_spec.block_size
-            self._plans = StepPlans(room, page_size, layer.dtype, self.device)
+            self._plans = StepPlans(room, page_size, layer.dtype)
         if self._fits(metadata):
             kinds = [kind._replace(causal=metadata.causal) for kind in self._kinds]
             self._plans.update(kinds, *metadata.batch, metadata.tokens)
-        self._planned = metadata
 
 
 class Impl(AttentionImpl[Metadata]):
@@ -158,7 +167,7 @@ class Impl(AttentionImpl[Metadata]):
             # vLLM is measuring peak memory, and will give all the rest to the cache.
             output.new_empty(limits.WORKSPACE_BYTES, dtype=torch.uint8)
             return output.zero_()
-        plan, tokens = attn_metadata.builder.plan_for(attn_metadata, self.kind), attn_metadata.tokens
+        plan, tokens = attn_metadata.builder.plan_for(attn_metadata, self), attn_metadata.tokens
         paged_attention(
             query[:tokens],
             **({"plan": plan} if plan else dict(zip(_BATCH_NAMES, attn_metadata.batch))),
@@ -205,13 +214,6 @@ class Backend(AttentionBackend):
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
         return capability.major >= 8
-
-    @classmethod
-    def validate_configuration(cls, *args: Any, **wanted: Any) -> list[str]:
-        reasons = super().validate_configuration(*args, **wanted)
-        if wanted.get("use_non_causal") and wanted.get("has_sliding_window"):
-            reasons.append("a sliding window needs causal attention")
-        return reasons
 
     @classmethod
     def supports_combination(
