@@ -6,13 +6,17 @@ import re
 import subprocess
 import sys
 
+import pretend_cuda
 import pytest
 import torch
 from test_transformers import make_model
 from tiny_llama import smol_lm
 from transformers import AutoModelForCausalLM
 
-pytestmark = pytest.mark.sglang
+pytestmark = [
+    pytest.mark.sglang,
+    pytest.mark.skipif(pretend_cuda.capability() > 0, reason="SGLang's own kernels do not run under pretend_cuda"),
+]
 
 # SGLang's own kernels come as a CUDA build, and on a CPU it can do without them.
 NO_KERNELS = """
@@ -55,6 +59,20 @@ def serve_twice(folder, prompts, planner="auto", **settings):
     return ast.literal_eval(re.search("=> (.*)", output)[1])
 
 
+SLIDING = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+RANDOM_MODELS = {
+    "gemma2": {"sliding_window": 20, "hidden_act": "gelu_pytorch_tanh"},
+    "gpt_oss": SLIDING,
+    "exaone4": SLIDING | {"sliding_window_pattern": "LG", "head_dim": 8},
+    "gemma4_text": SLIDING | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
+}
+
+
+def save_model(name, folder):
+    make_model(name, **RANDOM_MODELS[name]).save_pretrained(folder / "model")
+    return str(folder / "model")
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "cached"),
     [
@@ -62,19 +80,43 @@ def serve_twice(folder, prompts, planner="auto", **settings):
         ("smol_lm", {"enable_deterministic_inference": True}, 64),
         ("gemma2", {"page_size": 1}, 69),
         ("gemma2", {"planner": "device"}, 64),
+        ("gpt_oss", {}, 64),
+        ("exaone4", {}, 64),
     ],
-    ids=["default", "deterministic", "window and pages of 1", "window and the device planner"],
+    ids=["default", "deterministic", "window and pages of 1", "window and the device planner", "gpt_oss", "exaone4"],
 )
 def test_sglangs_engine_generates_the_tokens_of_transformers_on_a_miss_and_a_hit(model, settings, cached, tmp_path):
-    if model == "gemma2":
-        make_model(model, sliding_window=20, hidden_act="gelu_pytorch_tanh").save_pretrained(
-            model := str(tmp_path / "model")
-        )
-    else:
-        model = smol_lm()
+    model = smol_lm() if model == "smol_lm" else save_model(model, tmp_path)
     prompts = [torch.randint(3, 64, (70,)).tolist()]
     hits, generated = serve_twice(tmp_path, prompts, model_path=model, dtype="float32", **settings)
     eager = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager", dtype=torch.float32)
     greedy = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
     assert hits == [0, cached]
     assert generated == 2 * [eager.generate(torch.tensor([p]), **greedy)[0, -6:].tolist() for p in prompts]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("gpt_oss", ["attention_backend"]),
+        ("gpt_oss", ["prefill_attention_backend", "decode_attention_backend"]),
+        ("exaone4", ["attention_backend"]),
+        ("gemma4_text", ["attention_backend"]),
+    ],
+)
+def test_a_model_with_a_list_of_back_ends_takes_ours_and_still_refuses_others(model, settings, tmp_path, device):
+    """The settings alone, since Gemma 4 runs only with SGLang's own kernels."""
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of, resolved_view
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    def resolve(name):
+        arguments = ServerArgs(model_path=path, device=device.type, **dict.fromkeys(settings, name))
+        arguments.resolve_once()
+        return attention_backends_of(resolved_view(arguments))
+
+    load_plugins()
+    path = save_model(model, tmp_path)
+    assert resolve("prefixattn") == ("prefixattn", "prefixattn")
+    with pytest.raises(AssertionError, match="attention back"):
+        resolve("torch_native")

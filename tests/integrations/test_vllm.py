@@ -9,17 +9,22 @@ import re
 import subprocess
 import sys
 from importlib.resources import files
+from itertools import chain
 from unittest import mock
 
+import pretend_cuda
 import pytest
 import torch
+from attention_tools import assert_same_bits
+from cards import captured, never_waits
 from test_flash_attn import FORMAT, use_backend
+from test_step_plans import INVALID, PLANNING, fresh_slots, planning_launches, subset, times
 from test_transformers import make_model
 from tiny_llama import SMOL_LM
 from transformers import AutoModelForCausalLM
 
 from prefixattn import reference
-from prefixattn.bench.batches import make_inputs, own
+from prefixattn.bench.batches import RequestSpec, make_inputs, own
 from prefixattn.integrations import flash_attn
 from prefixattn.integrations.vllm import register
 from prefixattn.ops.checks import limits
@@ -61,12 +66,6 @@ def bind_cache(layer, inputs, layout="LBHNC"):
     order = KVCacheLayout[layout].stride_order
     layers = torch.empty_permuted((2, *pages.shape), order, dtype=pages.dtype, device=pages.device)
     layer.kv_cache = layers[1].copy_(pages)
-
-
-def fresh_slots(inputs):
-    spans = zip(inputs.block_table.tolist(), inputs.keys, inputs.fresh)
-    slots = [row[p // 16] * 16 + p % 16 for row, keys, fresh in spans for p in range(keys - fresh, keys)]
-    return torch.tensor(slots, dtype=torch.int64, device=inputs.q.device)
 
 
 def step(config, layer, inputs, k, v, causal=True, between=lambda builder, metadata, common: None):
@@ -139,6 +138,12 @@ def test_a_batch_may_be_non_causal_as_a_whole_only(config, make_layer, inputs):
         step(config, layer, inputs, *fresh_rows(inputs), causal=torch.tensor([True, False, True, True]))
 
 
+def test_a_non_causal_batch_is_refused_in_a_layer_with_a_window(config, make_layer, inputs):
+    bind_cache(layer := make_layer(per_layer_sliding_window=9), inputs)
+    with pytest.raises(NotImplementedError, match="non-causal attention in a layer with a sliding window"):
+        step(config, layer, inputs, *fresh_rows(inputs), causal=False)
+
+
 @pytest.mark.parametrize("k_scale", [0.5, [0.5], [0.5, 0.125]], ids=["tensor", "one", "per_head"])
 def test_an_fp8_cache_uses_the_layers_scales(config, make_layer, k_scale, device):
     inputs = make_inputs(REQUESTS, FORMAT._replace(fp8=True), device)
@@ -183,6 +188,135 @@ def test_a_draft_step_plans_again_from_the_buffers_and_another_batchs_plan_is_ne
     assert torch.equal(step(config, layer, inputs, k, v, between=shorten), expected)
 
 
+class Runner:
+    """Layers in KV-cache groups, and buffers of 4 requests and 6 tokens, as vLLM's model runner has for its graphs."""
+
+    def __init__(self, config, make_layer, inputs, windows, layers_per_group=1):
+        self.config, self.inputs, self.groups = config, inputs, {}
+        for group, window in enumerate(windows):
+            names = [f"layers.{group * layers_per_group + each}" for each in range(layers_per_group)]
+            layers = [make_layer(prefix=name, per_layer_sliding_window=window) for name in names]
+            for layer in layers:
+                bind_cache(layer, inputs)
+            self.groups[register().get_class().get_builder_cls()(None, names, config, inputs.q.device)] = layers
+        self.starts, self.keys = inputs.seqused_k.new_zeros(5), inputs.seqused_k.new_zeros(4)
+        self.table = inputs.block_table.new_zeros(4, inputs.block_table.shape[1])
+        self.slots, self.qkv = self.keys.new_full([6], -1, dtype=torch.int64), inputs.q.new_zeros(6, 512)
+
+    def load(self, batch):
+        """The fresh keys and values leave the caches, so that the step has to write them."""
+        requests, tokens, slots = len(batch.keys), len(batch.q), fresh_slots(batch)
+        self.starts.fill_(tokens)[: requests + 1] = batch.cu_seqlens_q
+        self.keys.zero_()[:requests], self.table[:requests] = batch.seqused_k, batch.block_table
+        self.slots.fill_(-1)[:tokens] = slots
+        k, v = (cache.flatten(0, 1)[slots] for cache in (batch.k_cache, batch.v_cache))
+        self.qkv[:tokens] = torch.cat([batch.q, k, v], 1).flatten(1)
+        for layer in chain(*self.groups.values()):
+            layer.kv_cache[slots // 16, :, slots % 16] = 0
+
+    def build(self, longest_query=2):
+        from vllm.v1.attention.backend import CommonAttentionMetadata
+
+        common = CommonAttentionMetadata(
+            query_start_loc=self.starts,
+            query_start_loc_cpu=None,
+            seq_lens=self.keys,
+            num_reqs=4,
+            num_actual_tokens=6,
+            max_query_len=longest_query,
+            max_seq_len=self.config.model_config.max_model_len,
+            block_table_tensor=self.table,
+            slot_mapping=self.slots,
+            seq_lens_cpu_upper_bound=None,
+        )
+        built = {builder: builder.build(0, common) for builder in self.groups}
+        return {layer.layer_name: built[builder] for builder, layers in self.groups.items() for layer in layers}
+
+    def forward(self, metadata):
+        from vllm.forward_context import set_forward_context
+
+        with set_forward_context(metadata, self.config, slot_mapping=dict.fromkeys(metadata, self.slots)):
+            return {layer: layer(*self.qkv.split([256, 128, 128], 1)) for layer in chain(*self.groups.values())}
+
+
+def assert_attends(outputs, batch):
+    for layer, out in outputs.items():
+        expected = batch.attend(softmax_scale=0.2, window=layer.impl.window)
+        assert_same_bits(out[: len(batch.q)].view_as(expected), expected)
+
+
+@pytest.fixture
+def family(device):
+    return make_inputs([own(9, 2), RequestSpec([("doc", 600)], 1), RequestSpec([("doc", 600)], 1)], FORMAT, device)
+
+
+@pytest.mark.gpu
+def test_an_eager_step_never_waits(config, make_layer, family):
+    runner = Runner(config, make_layer, family, [None, 100])
+    for batch in subset(family, [0]), family:
+        runner.load(batch)
+        with never_waits():
+            outputs = runner.forward(runner.build())
+        assert_attends(outputs, batch)
+
+
+@pytest.mark.gpu
+def test_each_graph_of_a_dummy_batch_replays_real_ones(config, make_layer, family, device):
+    runner, graphs = Runner(config, make_layer, family, [None, 100]), []
+    runner.forward(metadata := runner.build())
+    for _ in "12":
+        with captured(device) as graph:
+            graphs.append((graph, runner.forward(metadata)))
+    for (graph, outputs), batch in zip(graphs, [subset(family, [2, 0, 1]), subset(family, [1])]):
+        runner.load(batch)
+        with never_waits():
+            runner.build()
+            graph.replay()
+        assert_attends(outputs, batch)
+
+
+@pytest.mark.gpu
+def test_a_drafts_graph_plans_each_of_its_steps(config, make_layer, family, device):
+    """Each step runs a layer of its own, as with several heads of multi-token prediction."""
+    runner = Runner(config, make_layer, family, [None], layers_per_group=2)
+    ((builder, (first, second)),) = runner.groups.items()
+    runner.forward(metadata := runner.build())
+    with captured(device) as graph:
+        runner.groups[builder] = [first]
+        runner.forward(metadata)
+        runner.keys[0] -= 1
+        builder.update_draft_decode_metadata(metadata[first.layer_name])
+        runner.groups[builder] = [second]
+        outputs = runner.forward(metadata)
+    runner.load(batch := subset(family, [0]))
+    graph.replay()
+    assert_attends(outputs, dataclasses.replace(batch, keys=[10]))
+
+
+@pytest.mark.pretend
+def test_each_cache_group_is_planned_once_a_step_and_inside_the_graph(config, make_layer, family, device):
+    runner = Runner(config, make_layer, family, [*[100] * 5, None], layers_per_group=2)
+    runner.forward(runner.build())
+    with planning_launches() as before_a_replay:
+        metadata = runner.build()
+    with planning_launches() as in_the_graph, captured(device):
+        runner.forward(metadata)
+    assert not before_a_replay and in_the_graph == times(6, PLANNING)
+
+
+@pytest.mark.pretend
+def test_a_bad_batch_fails_an_assertion_unless_only_a_dummy_can_be_that_long(config, make_layer, family):
+    runner = Runner(config, make_layer, family, [None])
+    runner.forward(runner.build())
+    runner.load(subset(family, [0]))
+    runner.keys[0] = 16 * runner.table.shape[1] + 1
+    with pytest.raises(RuntimeError, match=INVALID):
+        runner.forward(runner.build())
+    with planning_launches() as launches:
+        runner.forward(runner.build(longest_query=config.model_config.max_model_len + 1))
+    assert launches == {"schedule": 1}
+
+
 def test_the_memory_profile_sees_zeros_and_the_workspace(config, make_layer, inputs):
     from vllm.forward_context import set_forward_context
 
@@ -198,8 +332,7 @@ def test_the_memory_profile_sees_zeros_and_the_workspace(config, make_layer, inp
     [
         ({}, None),
         ({"kv_cache_dtype": "fp8", "use_per_head_quant_scales": True}, None),
-        ({"use_non_causal": True, "has_sliding_window": False}, None),
-        ({"use_non_causal": True}, "window needs causal"),
+        ({"use_non_causal": True}, None),  # which says only that some layer of the model is
         ({"head_size": 72, "dtype": torch.float32, "block_size": 544, "sm": 80}, None),
         ({"head_size": 512}, "head_size"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
@@ -241,6 +374,8 @@ def test_a_layer_that_it_cannot_serve_is_refused(make_layer, inputs):
 
 def in_new_process(code, *args, planner="auto"):
     """What it prints after "=>", among vLLM's logs."""
+    if pretend_cuda.capability():
+        pytest.skip("vLLM's own kernels do not run under pretend_cuda")
     if planner == "device":
         code = f"import device_planner_in_servers; {code}"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -355,6 +490,35 @@ def test_speculative_decoding_gives_the_same_tokens():
     plain = in_new_process(code.format(SMOL_LM, prompts, None))
     for planner in "auto", "device":
         assert in_new_process(code.format(SMOL_LM, prompts, drafts), planner=planner) == plain
+
+
+def serve_with_dflash(model, draft, prompts):
+    """What `serve_twice` gives, and the window and the causality of each kind of layer that was planned."""
+    from prefixattn.integrations.step_plans import StepPlans
+
+    if not torch.cuda.is_available():
+        # The draft calls these two compiled kernels directly. Poor ones only make its guesses poor.
+        torch.ops._C.rms_norm = lambda out, x, weight, eps: out.copy_(torch.rms_norm(x, x.shape[-1:], eps=eps))
+        torch.ops._C.rotary_embedding = lambda *_: None
+    drafts = {"method": "dflash", "model": draft, "num_speculative_tokens": 3, "attention_backend": "PREFIXATTN"}
+    drafts["draft_load_config"] = {"load_format": "dummy"}
+    with mock.patch.object(StepPlans, "update", autospec=True, side_effect=StepPlans.update) as update:
+        served = serve_twice(model, prompts, speculative_config=drafts)
+    return served, {(kind.window, kind.causal) for call in update.call_args_list for kind in call.args[1]}
+
+
+def test_a_dflash_draft_with_causal_windows_runs_and_changes_no_token(tmp_path):
+    model, prompt = make_model("qwen3", sliding_window=None, use_sliding_window=False), [*range(3, 43)]
+    model.save_pretrained(tmp_path / "model")
+    draft = {"architectures": ["DFlashDraftModel"], "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0]}}
+    draft |= {"use_sliding_window": True, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+    type(model.config).from_dict(model.config.to_dict() | draft).save_pretrained(tmp_path / "draft")
+    arguments = str(tmp_path / "model"), str(tmp_path / "draft"), [prompt]
+    code = f"import test_vllm; print('=>', test_vllm.serve_with_dflash{arguments})"
+    (_, _, generated), kinds = in_new_process(code, planner="device")
+    greedy = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+    assert kinds == {(None, True), (20, True), (None, False)}
+    assert generated == 2 * [model.generate(torch.tensor([prompt]), **greedy)[0, -6:].tolist()]
 
 
 def test_installing_is_enough_for_vllm_to_know_the_name():
