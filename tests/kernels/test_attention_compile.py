@@ -38,11 +38,8 @@ def compiled(capability, backend, format, **options):
 
 def tile_loops(sass):
     """The innermost loops that hold the wgmma of both products, as text."""
-    labels = {match[1]: match.start() for match in re.finditer(r"^(\.L_x_\d+):", sass, re.MULTILINE)}
-    jumps = re.finditer(r"BRA.*`\((?P<label>\.L_x_\d+)\)", sass)
-    spans = [(labels[jump["label"]], jump.end()) for jump in jumps if labels[jump["label"]] < jump.start()]
-    spans = [span for span in spans if sass.count("WARPGROUP.ARRIVE", *span) == 2 and not sass.count("EXIT", *span)]
-    return [sass[a:b] for a, b in spans if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in spans)]
+    both = [loop for loop in compile_report.loops(sass) if loop.count("WARPGROUP.ARRIVE") == 2 and "EXIT" not in loop]
+    return compile_report.innermost(both)
 
 
 @pytest.mark.parametrize(
