@@ -5,8 +5,8 @@ from typing import Any
 
 import triton
 
-# Releases whose Gluon and whose launcher we have tested.
-TESTED = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
+RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+TESTED = (3, 6) <= RELEASE <= (3, 9)  # releases whose Gluon and whose launcher we have tested
 
 Launch = Callable[..., None]  # a launcher with its grid: it takes a stream and the leading arguments
 
@@ -18,7 +18,7 @@ class Launcher:
     combination of device, dtypes, strides, alignments and absent arguments.
     """
 
-    def __init__(self, kernel: Any, *constants: Any, **options: int | None) -> None:
+    def __init__(self, kernel: Any, *constants: Any, **options: int | str | None) -> None:
         self.kernel, self.constants, self.options = kernel, constants, options
         self.used = False
         self.compiled: Any = None

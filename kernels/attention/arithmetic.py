@@ -83,6 +83,7 @@ def logits(
     keys: tl.tensor,
     CAUSAL: tl.constexpr,
     PRECISE: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> tl.tuple:
     """Cap, bias and mask one tile. Returns values and a scale whose product is the logit. `keys` is 0, 1, 2, ..."""
     scale, slopes = factors
@@ -100,31 +101,46 @@ def logits(
     masked = tile >= item.mask_from
     if opts.window is not None:
         masked |= tile < item.mask_until
+    unmasked = scores
     if masked:
         newest = (positions - first)[:, None] - lane if CAUSAL else item.keys - 1 - first - lane
         visible = fixed <= newest
         if opts.window is not None:
             visible &= fixed > newest - opts.window
         scores = tl.where(visible, scores, float("-inf"))
+    if CHAINED:
+        # Plain Triton keeps the scores in registers only if it sees that one dot feeds the next, which a branch hides.
+        # This select shows it. It changes no value, and a later pass merges it into the branch.
+        scores = tl.where(masked, scores, unmasked)
     return scores, scale
 
 
 @triton.jit
-def _add_blocks(total: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """Add x to total eight columns at a time, from the left."""
-    if x.shape[1] > 8:
-        left, right = tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
-        return _add_blocks(_add_blocks(total, left), right)
-    elif total is None:
-        return x
+def _blocks(x: tl.tensor) -> tl.tuple:
+    """x as blocks of eight columns, from the left.
+
+    Neighbouring blocks are parted first. Where they lie in different warps, x then crosses shared memory only once.
+    """
+    if x.shape[1] == 8:
+        return (x,)
     else:
-        return total + x
+        even, odd = tl.split(tl.permute(tl.reshape(x, [x.shape[0], x.shape[1] // 16, 2, 8]), [0, 1, 3, 2]))
+        evens = _blocks(tl.reshape(even, [x.shape[0], x.shape[1] // 2]))
+        odds = _blocks(tl.reshape(odd, [x.shape[0], x.shape[1] // 2]))
+        blocks: tl.tuple = ()
+        for i in tl.static_range(x.shape[1] // 16):
+            blocks += (evens[i], odds[i])
+        return blocks
 
 
 @triton.jit
 def _sum_keys(x: tl.tensor) -> tl.tensor:
     """The order of tl.sum follows the layout. This one is fixed, and costs an MMA layout two shuffles."""
-    pairs = tl.reshape(_add_blocks(None, x), [x.shape[0], 2, 2, 2])
+    blocks = _blocks(x)
+    total = blocks[0]
+    for i in tl.static_range(1, x.shape[1] // 8):
+        total += blocks[i]
+    pairs = tl.reshape(total, [x.shape[0], 2, 2, 2])
     return tl.sum(tl.sum(tl.sum(pairs, 3), 1), 1)
 
 

@@ -71,6 +71,17 @@ class KernelShape(NamedTuple):
     partial_size: int  # floats in one token's partial state: [heads, dim] values, then [heads, 2] of max and sum
 
 
+class Tiling(NamedTuple):
+    """How the Triton kernel lays a tile out over a program. It changes speed only."""
+
+    rows: int
+    warps: int
+    stages: int
+    strip: int  # dims in one dot; see strips.py
+    chained: bool = True  # gives a warp whole rows if `rows` >= `strip`; two or more strips do so anyway
+    registers: int | None = None  # left to itself, ptxas gives float32 64 and spills the rest
+
+
 def power_of_two(size: int) -> int:
     """The least that holds `size`, as a block's sides must be."""
     return 1 << (size - 1).bit_length()

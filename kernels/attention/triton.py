@@ -25,6 +25,7 @@ from .addressing import (
 )
 from .arithmetic import NO_MAX, Options, State, finish, fold, logits, score_factors, softmax_step
 from .records import Item
+from .strips import add_values, cut, join, load_strips, score
 
 
 @triton.jit
@@ -33,24 +34,50 @@ def _like(x: tl.tensor, _: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Exact. FP8 goes by way of float16, since Triton 3.6's direct way to bfloat16 does not assemble for sm_89."""
-    if x.dtype == dtype:
-        return x
-    else:
-        return x.to(tl.float16).to(dtype)
-
-
-@triton.jit
 def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
     return State(tl.full([ROWS], NO_MAX, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32))
 
 
 @triton.jit
+def _times(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """In 64 bits. No stride is negative, and saying so spares the instructions that would carry its sign."""
+    return index.to(tl.int64) * tl.maximum(stride, 0).to(tl.int64)
+
+
+@triton.jit
 def slot_starts(cache: Cache, page: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    SIZE: tl.constexpr = cache.ptr.dtype.element_ty.primitive_bitwidth // 8
-    start = cache.ptr + head.to(tl.int64) * (cache.head_bytes // SIZE)
-    return start + (page.to(tl.int64) * (cache.page_bytes // SIZE) + slot.to(tl.int64) * (cache.slot_bytes // SIZE))
+    start = cache.ptr.to(tl.pointer_type(tl.int8)) + _times(head, cache.head_bytes) + _times(slot, cache.slot_bytes)
+    return (start + _times(page, cache.page_bytes)).to(cache.ptr.dtype)
+
+
+@triton.jit
+def _tile_slots(
+    pages: Pages, opts: Options, item: Item, shift: tl.tensor, tile: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """The slots of a tile's keys among those of their request, and which of them hold no garbage."""
+    start, keys = tile * SHAPE.tile + shift, tl.arange(0, SHAPE.tile)
+    live = keys < tl.minimum(item.keys + shift, pages.slots) - start
+    if opts.window is not None or pages.first_slot is not None:
+        live &= keys >= tl.maximum(tl.maximum(item.first_key, 0) + shift, 0) - start
+    return (start + keys).to(tl.uint32), live
+
+
+@triton.jit
+def _tile_pages(
+    pages: Pages, opts: Options, item: Item, place: tl.tuple, tile: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """The page of each of a tile's keys, or one outside the pool for garbage. A dense cache has a page per request."""
+    request, shift = place
+    if SHAPE.page is None:
+        return request
+    else:
+        slot, live = _tile_slots(pages, opts, item, shift, tile, SHAPE)
+        row = pages.table + request.to(tl.int64) * pages.table_stride
+        if pages.first_slot is None and SHAPE.tile % SHAPE.page == 0:  # a thread's columns are constants apart
+            where = row + tile * (SHAPE.tile // SHAPE.page) + tl.arange(0, SHAPE.tile) // SHAPE.page
+        else:
+            where = row + slot // SHAPE.page
+        return tl.load(where, live, -1).to(tl.uint32)
 
 
 @triton.jit
@@ -62,33 +89,29 @@ def _attend_tiles(
     item: Item,
     first: tl.tensor,
     last: tl.tensor,
+    TILING: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> State:
     q, positions, factors = queries
     k_cache, v_cache, pages = caches
-    row_max, row_sum, acc = state
-    request, shift = locate(pages, item)
-    end_slot = tl.minimum(item.keys + shift, pages.slots)
-    keys, dims = tl.arange(0, SHAPE.tile), tl.arange(0, SHAPE.width)
+    row_max, row_sum, acc = state.max, state.sum, cut(state.acc, TILING.strip)
+    place, keys = locate(pages, item), tl.arange(0, SHAPE.tile)
+    PRECISE: tl.constexpr = q[0].dtype == tl.float32
+    # Pages are looked up a tile ahead. Otherwise each load waits for its lookup, and Triton spends a stage on that.
+    next_page = _tile_pages(pages, opts, item, place, first, SHAPE)
     for tile in range(first, last):
-        slot = tile * SHAPE.tile + keys + shift
-        live = slot < end_slot
-        if opts.window is not None or pages.first_slot is not None:
-            live &= slot >= tl.maximum(tl.maximum(item.first_key, 0) + shift, 0)
-        slot = slot.to(tl.uint32)
-        if SHAPE.page is None:
-            page = request
-        else:
-            page = tl.load(pages.table + request.to(tl.int64) * pages.table_stride + slot // SHAPE.page, live, 0)
-            page, slot = tl.minimum(page.to(tl.uint32), (pages.pool - 1).to(tl.uint32)), slot % SHAPE.page
-        inside = within_dim(live, dims, SHAPE)
-        k = tl.load(slot_starts(k_cache, page, slot, item.head)[:, None] + dims[None, :], inside, 0.0)
-        scores = tl.dot(q, tl.trans(_widen(k, q.dtype)), input_precision="ieee")
-        scores, scale = logits(scores, factors, opts, item, tile, positions, keys, SHAPE.causal, q.dtype == tl.float32)
+        page, next_page = next_page, _tile_pages(pages, opts, item, place, tile + 1, SHAPE)
+        slot, live = _tile_slots(pages, opts, item, place[1], tile, SHAPE)
+        if SHAPE.page is not None:
+            slot, live = slot % SHAPE.page, page < pages.pool.to(tl.uint32)
+        scores = score(q, load_strips(slot_starts(k_cache, page, slot, item.head), live, TILING.strip, SHAPE))
+        scores, scale = logits(
+            scores, factors, opts, item, tile, positions, keys, SHAPE.causal, PRECISE, TILING.chained
+        )
         weights, rescale, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum, _like)
-        v = tl.load(slot_starts(v_cache, page, slot, item.head)[:, None] + dims[None, :], inside, 0.0)
-        acc = tl.dot(weights.to(q.dtype), _widen(v, q.dtype), acc * rescale[:, None], input_precision="ieee")
-    return State(row_max, row_sum, acc)
+        v = load_strips(slot_starts(v_cache, page, slot, item.head), live, TILING.strip, SHAPE)
+        acc = add_values(acc, rescale, weights.to(q[0].dtype), v)
+    return State(row_max, row_sum, join(acc))
 
 
 @triton.jit
@@ -117,11 +140,12 @@ def _attend_rows(
     item: Item,
     rows: tl.tensor,
     token_count: tl.tensor,
+    TILING: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
     tokens, heads = lookup(buffers.entries, TOKEN, item, rows, SHAPE), query_heads(item, rows, SHAPE)
     live, dims = (rows < item.rows) & (tokens < token_count), tl.arange(0, SHAPE.width)
-    q = tl.load(row_starts(buffers.q, tokens, heads)[:, None] + dims[None, :], within_dim(live, dims, SHAPE), 0.0)
+    q = load_strips(row_starts(buffers.q, tokens, heads), live, TILING.strip, SHAPE)
     queries = q, lookup(buffers.entries, POSITION, item, rows, SHAPE), score_factors(opts, item.head, heads)
     partial_base = lookup(buffers.entries, PARTIAL_BASE, item, rows, SHAPE)
 
@@ -133,7 +157,7 @@ def _attend_rows(
         state = empty_state(rows.shape[0], SHAPE.width)
         if (first == item.start) & (item.resumes != 0):
             state = load_state(stored)
-        state = _attend_tiles(state, queries, caches, opts, item, first, last, SHAPE)
+        state = _attend_tiles(state, queries, caches, opts, item, first, last, TILING, SHAPE)
         if item.folds != 0:
             total = fold(total, state)
             state = total
@@ -162,17 +186,17 @@ def attend(
     tokens: tl.int32,
     ranges_at: tl.int32,
     SHAPE: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILING: tl.constexpr,
     BLOCKS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
-    """Takes the narrow items of a range or the wide ones, as BLOCKS blocks of ROWS rows. Any grid covers them all."""
+    """Takes the narrow items of a range or the wide ones, each as BLOCKS blocks of rows. Any grid covers them all."""
     PER_RECORD: tl.constexpr = SHAPE.head_group * BLOCKS
     caches = k_cache, v_cache, Pages(table, first_slot, table_stride, requests, slots, pool)
     first, last = tl.load(buffers.ranges + ranges_at), tl.load(buffers.ranges + ranges_at + 1)
     for turn in range(first * PER_RECORD + tl.program_id(0), last * PER_RECORD, tl.num_programs(0)):
         item = load_item(buffers.items, turn // PER_RECORD, True, turn // BLOCKS % SHAPE.head_group)
-        first_row = turn % BLOCKS * ROWS
+        first_row = turn % BLOCKS * TILING.rows
         if (first_row < item.rows) & ((item.rows <= NARROW_ROWS) == NARROW):
-            rows = first_row + tl.arange(0, ROWS)
-            _attend_rows(buffers, caches, opts, item, rows, tokens, SHAPE)
+            rows = first_row + tl.arange(0, TILING.rows)
+            _attend_rows(buffers, caches, opts, item, rows, tokens, TILING, SHAPE)

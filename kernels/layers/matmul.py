@@ -5,7 +5,6 @@ of dots of one depth, so the choice of shape changes speed only.
 """
 
 import functools
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,41 +14,19 @@ from prefixattn.counts import cdiv
 
 from ..launch import Launch, Launcher
 from .rowwise import silu_times
+from .tiles import FLOAT32_TILE, TILES, Tile
 
 GROUP = tl.constexpr(8)  # row tiles that run side by side, so that a column of weights is read from L2 by all but one
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    stages: int
-    dots: int = 1  # per loop step, sharing its barriers; above 16 rows a Hopper would wait between them
-    depth: int = 64  # of one dot: 128 bytes, a whole cache line and the widest swizzle
-
-
-# Each fits the 99 KB of shared memory of sm_86 and sm_89. None spills if the inner size is a multiple of 16.
-TILES = (
-    Tile(16, 32, warps=4, stages=5, dots=4),
-    Tile(16, 64, warps=4, stages=5, dots=2),
-    Tile(64, 32, warps=4, stages=8),
-    Tile(64, 64, warps=4, stages=6),
-    Tile(64, 128, warps=4, stages=4),
-    Tile(128, 128, warps=8, stages=4),
-    Tile(128, 256, warps=8, stages=3),
-)
-# IEEE dots are unrolled into scalar arithmetic, which only a small tile keeps in registers.
-FLOAT32_TILE = Tile(64, 64, warps=8, stages=3, depth=32)
-
-
 @functools.lru_cache(maxsize=4096)
-def choose_tile(rows: int, columns: int, element_size: int, sms: int, fewest_rows: int) -> Tile:
+def choose_tile(rows: int, columns: int, element_size: int, sms: int, tiles: tuple[Tile, ...] = TILES) -> Tile:
     """The tile that leaves the busiest SM the least to load."""
 
     def loads(tile: Tile) -> int:
         return cdiv(_count_programs(tile, rows, columns), sms) * (tile.rows + tile.columns)
 
-    return FLOAT32_TILE if element_size == 4 else min((tile for tile in TILES if tile.rows >= fewest_rows), key=loads)
+    return FLOAT32_TILE if element_size == 4 else min(tiles, key=loads)
 
 
 def _count_programs(tile: Tile, rows: int, columns: int) -> int:
@@ -114,8 +91,11 @@ def _matmul_kernel(
     tl.store(out + row.to(tl.int64) * out_columns + out_column, result, (row < rows) & (out_column < out_columns))
 
 
-def matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, tile: Tile) -> Launch:
-    """A launch for tensors of these layouts. It is gated if `out` has half as many columns as the product."""
+def matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, tile: Tile, arch: str | None) -> Launch:
+    """A launch for tensors of these layouts. It is gated if `out` has half as many columns as the product.
+
+    `arch` holds Triton to an older architecture's instructions.
+    """
     (rows, inner), columns = x.shape, weight.shape[0]
     launcher = Launcher(
         _matmul_kernel,
@@ -126,5 +106,6 @@ def matmul(x: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor, tile
         out.shape[1] != columns,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        arch=arch,
     )
     return functools.partial(launcher, _count_programs(tile, rows, columns), 1)

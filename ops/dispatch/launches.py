@@ -9,7 +9,7 @@ from prefixattn.kernels.attention import merge
 from prefixattn.kernels.attention import triton as triton_kernel
 from prefixattn.kernels.attention.addressing import Buffers, Cache, Rows
 from prefixattn.kernels.attention.arithmetic import Options
-from prefixattn.kernels.attention.records import ITEM_ROWS, KernelShape
+from prefixattn.kernels.attention.records import ITEM_ROWS, KernelShape, Tiling
 from prefixattn.kernels.launch import Launcher
 
 from .. import backends
@@ -17,30 +17,30 @@ from ..planning.device import call_launcher, schedule_call
 from ..planning.geometry import Geometry, Schedule
 from . import kernel_args
 from .call import Call
-from .tilings import Tiling, triton_tilings
+from .tilings import compile_as, triton_tilings
 
 LARGE_CAP = 100
 FEW_MERGES = 64  # below this the merge is bound by latency, and fetches states ahead
 
 
-def _triton_launcher(shape: KernelShape, tiling: Tiling, blocks: int, narrow: bool) -> Launcher:
-    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
-    return Launcher(triton_kernel.attend, shape, tiling.rows, blocks, narrow, **options)
+def _triton_launcher(shape: KernelShape, tiling: Tiling, blocks: int, narrow: bool, arch: str | None) -> Launcher:
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers, "arch": arch}
+    return Launcher(triton_kernel.attend, shape, tiling, blocks, narrow, **options)
 
 
 class Kernels:
     """The launchers of one compilation of everything that a call may need."""
 
-    def __init__(self, backend: str, shape: KernelShape, tilings: tuple[Tiling, Tiling]) -> None:
+    def __init__(self, backend: str, shape: KernelShape, tilings: tuple[Tiling, Tiling], arch: str | None) -> None:
         wide, narrow = tilings
-        self.narrow = _triton_launcher(shape, narrow, blocks=1, narrow=True)
+        self.narrow = _triton_launcher(shape, narrow, blocks=1, narrow=True, arch=arch)
         if backend == "hopper":
             from prefixattn.kernels.attention import hopper
 
             self.wide, self.wide_programs = Launcher(hopper.attend, shape, num_warps=4, maxnreg=168), shape.head_group
         else:
             blocks = ITEM_ROWS // wide.rows
-            self.wide = _triton_launcher(shape, wide, blocks, narrow=False)
+            self.wide = _triton_launcher(shape, wide, blocks, narrow=False, arch=arch)
             self.wide_programs = shape.head_group * blocks  # for one record
         heads = math.gcd(shape.kv_heads * shape.group, 4)
         self.head_blocks = shape.kv_heads * shape.group // heads
@@ -49,8 +49,10 @@ class Kernels:
 
 
 @functools.lru_cache(maxsize=256)
-def _kernels(backend: str, shape: KernelShape, tilings: tuple[Tiling, Tiling], specialization: object) -> Kernels:
-    return Kernels(backend, shape, tilings)
+def _kernels(
+    backend: str, shape: KernelShape, tilings: tuple[Tiling, Tiling], arch: str | None, specialization: object
+) -> Kernels:
+    return Kernels(backend, shape, tilings, arch)
 
 
 class Launches:
@@ -71,8 +73,9 @@ class Launches:
         tensors = q, k_cache, call.v_cache, call.out, call.lse, call.first_slot is None
         strides = self.q_strides, self.out_strides, self.k_strides, self.v_strides
         key = kernel_args.specialization((tensors, strides, self._options(call)))
-        tilings = triton_tilings(shape, q.itemsize, k_cache.itemsize, backends.capability(q.device))
-        self.kernels = _kernels(backend, shape, tilings, key)
+        capability = backends.capability(q.device)
+        tilings = triton_tilings(shape, q.itemsize, k_cache.itemsize, capability)
+        self.kernels = _kernels(backend, shape, tilings, compile_as(capability), key)
         self.totals_size = 0  # per queue
         if self.hopper:
             self._prepare_hopper(pool, k_cache.shape[1])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import backends
 from . import torch_layers
-from .tilings import fewest_rows
+from .tilings import compile_as, matmul_tiles
 
 Fill = Callable[..., None]
 
@@ -30,7 +30,7 @@ def tile_chooser(weight: Tensor) -> Callable[[int], Any]:
     """The Triton matmul's tile, by the number of rows."""
     from prefixattn.kernels.layers.matmul import choose_tile
 
-    gpu = backends.sm_count(weight.device), fewest_rows(backends.capability(weight.device))
+    gpu = backends.sm_count(weight.device), matmul_tiles(backends.capability(weight.device))
     return lambda rows: choose_tile(rows, len(weight), weight.itemsize, *gpu)
 
 
@@ -45,7 +45,8 @@ def _on_triton(name: str, x: Tensor, *others: Any) -> Fill:
         return lambda x, weight, out: fill(x, weight, None, out)
     if name == "matmul":
         weight, residual, out = others
-        launch = matmul.matmul(x, weight, residual, out, tile_chooser(weight)(len(x)))
+        tile, arch = tile_chooser(weight)(len(x)), compile_as(backends.capability(x.device))
+        launch = matmul.matmul(x, weight, residual, out, tile, arch)
     else:
         launch = getattr(rowwise, name)(x, *others)
     return on_device(x.device, launch)

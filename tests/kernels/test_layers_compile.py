@@ -43,7 +43,7 @@ def compile_llama_3_8b_layers(capability):
     return reports[:warm], reports[warm:]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [86, 90])
 def test_kernels_compile_cleanly_and_only_during_warm_up(capability):
     warm_up, later = compile_llama_3_8b_layers(capability)
     assert len(warm_up) > len(TILES) + 5

@@ -243,13 +243,13 @@ def _convert_float(s: Statement, to: str, kind: str) -> Step:
     return _lanewise(s, convert, to, kind)
 
 
-@decodes("cvt.rz.f16.f32")
-def _truncate(s: Statement) -> Step:
+@decodes("cvt.rz.(f16|bf16).f32")
+def _truncate(s: Statement, to: str) -> Step:
     def convert(x: Array) -> Array:
-        nearest = _narrow(x, "f16")
-        return nearest - (np.abs(VALUES["f16"][nearest]) > np.abs(x))
+        nearest = _narrow(x, to)
+        return nearest - (np.abs(VALUES[to][nearest]) > np.abs(x))
 
-    return _lanewise(s, convert, "f16", "f32")
+    return _lanewise(s, convert, to, "f32")
 
 
 def _pair(high: Array, low: Array, kind: str) -> Array:
