@@ -31,7 +31,7 @@ def compile_ops(capability, backend, format, options):
 def compiled(capability, backend, format, **options):
     """The reports of the attention kernels, once all kernels have compiled and fit."""
     reports = compile_ops(capability, backend, format, options)
-    assert {r.name for r in reports} == {"schedule", "attend", "merge_partials", "write", "merge_results"}
+    assert {r.name for r in reports} == {"cut_runs", "schedule", "attend", "merge_partials", "write", "merge_results"}
     assert all(r.shared <= SHARED_BYTES[capability] and not r.warnings for r in reports)
     return [r for r in reports if r.name == "attend"]
 
