@@ -48,8 +48,12 @@ def _cast(_, source, to):
 
 
 def _dot(_, a, b, acc, *__):
+    """It rounds after every 32 products, the narrowest strip. So, as on a tensor core, a dot may be cut into strips."""
     a, b = (_widen(x.data, x.dtype.scalar).astype(np.float64) for x in (a, b))
-    return interpreter.TensorHandle((a @ b + acc.data).astype(acc.data.dtype), acc.dtype.scalar)
+    total = acc.data
+    for i in range(0, a.shape[1], 32):
+        total = (a[:, i : i + 32] @ b[i : i + 32] + total).astype(acc.data.dtype)
+    return interpreter.TensorHandle(total, acc.dtype.scalar)
 
 
 def _fma(_, x, y, z):
