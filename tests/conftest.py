@@ -94,15 +94,16 @@ def _current_device(request):
 
 
 @pytest.fixture(autouse=True)
-def _share_of_the_card():
+def _share_of_the_card(request):
     """`make gpu-report` runs tests side by side, as many as fit if each keeps to its share and then hands it back."""
     devices = range(torch.cuda.device_count())
     before = [torch.cuda.memory_allocated(device) for device in devices]
-    for device in devices if pretend_cuda.capability() else ():
+    held = devices if pretend_cuda.capability() and request.path.parent.name != "project" else ()  # it leaves those out
+    for device in held:
         torch.cuda.reset_peak_memory_stats(device)
     yield
     torch.cuda.empty_cache()
-    for device in devices if pretend_cuda.capability() else ():
+    for device in held:
         assert torch.cuda.max_memory_allocated(device) - before[device] <= gpu_report.TEST_BYTES
 
 

@@ -196,11 +196,13 @@ def test_only_a_mask_makes_a_pass_wait_and_not_in_each_layer(cache, waits, devic
     ids, mask = inputs.values()
     with never_waits():
         model(ids)
-    with count_waits() as those_of_the_cache:
-        with_cache(model, ids, CACHES[cache](model))
-    with count_waits() as found:
-        with_cache(model, ids, CACHES[cache](model), attention_mask=mask)
-    assert len(found) - len(those_of_the_cache) == waits
+    counts = []
+    for first, last in ({}, {}), ({"attention_mask": mask[:, :-1]}, {"attention_mask": mask}):
+        with_cache(model, ids[:, :-1], past := CACHES[cache](model), **first)
+        with count_waits() as found:
+            with_cache(model, ids[:, -1:], past, **last)
+        counts.append(len(found))
+    assert counts == [0, waits]
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
