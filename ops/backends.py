@@ -27,8 +27,8 @@ def capability(device: torch.device) -> int:
 
 
 def sm_count(device: torch.device) -> int:
-    """The interpreter stands for an H100."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
+    """0 for a CPU, also under Triton's interpreter."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
 
 
 def has_fp8(device: torch.device) -> bool:

@@ -30,7 +30,7 @@ def tile_chooser(weight: Tensor) -> Callable[[int], Any]:
     """The Triton matmul's tile, by the number of rows."""
     from prefixattn.kernels.layers.matmul import choose_tile
 
-    gpu = backends.sm_count(weight.device), matmul_tiles(backends.capability(weight.device))
+    gpu = backends.sm_count(weight.device) or 1, matmul_tiles(backends.capability(weight.device))
     return lambda rows: choose_tile(rows, len(weight), weight.itemsize, *gpu)
 
 

@@ -88,7 +88,7 @@ def make_geometry(
 ) -> Geometry:
     (q_heads, kv_heads), workers = heads, backends.sm_count(device)
     head_group = math.gcd(kv_heads, workers)
-    if device.type == "cpu" and not backends.capability(device):
+    if not workers:
         # Each of torch's threads has a queue, and stands for an SM on every head.
         head_group, workers = kv_heads, kv_heads * torch.get_num_threads()
     shape = KernelShape(

@@ -56,7 +56,7 @@ class HostPlan(Plan):
             raise ValueError(f"the batch needs {needs}, and the plan's CUDA graphs have only {sorted(self.captured)}")
 
         padded, memory = batch if padded_to is None else batch.padded(padded_to), self._memory
-        any_grid = not self.maxima and backends.capability(self.device) > 0
+        any_grid = not self.maxima and backends.sm_count(self.device) > 0
         work = plan_work(padded, self.geometry, share=fault is None, any_grid=any_grid)
         memory.write_work(work if memory.has_room(work) else plan_work(padded, self.geometry, share=False, split=False))
         memory.write_batch(batch)

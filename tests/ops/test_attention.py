@@ -1,14 +1,16 @@
 """Attention against the reference and against itself, on every back end."""
 
+import contextlib
 import copy
 import math
 import pickle
 from dataclasses import replace
 from unittest import mock
 
+import pretend_cuda
 import pytest
 import torch
-from attention_tools import assert_same_bits, sms
+from attention_tools import assert_same_bits, sms, workers
 from cards import captured
 
 from prefixattn import ops
@@ -18,6 +20,7 @@ from prefixattn.cli.trials import (
     check_close,
     check_equal,
     draw_trial,
+    expose_rounding,
     run_trial,
     spoil_unseen_slots,
 )
@@ -25,12 +28,14 @@ from prefixattn.ops import backends
 from prefixattn.ops.checks import limits
 
 SMALL = Format(4, 1, 64)
+HOPPER_FAMILIES = {1, *range(0, 20, 2)}  # of the first 20 that `draw_trial` has
 
 
 @pytest.fixture(autouse=True)
-def _few_sms(device):
-    """The interpreter takes its time over each program, busy or not."""
-    with sms(6 if device.type == "cpu" else backends.sm_count(device)):
+def _few_sms(request, device):
+    """The interpreter takes its time over each program, busy or not. A CPU plans for its threads, as for users."""
+    interpreted = "backend" in request.fixturenames and request.getfixturevalue("backend") in ("hopper", "triton")
+    with sms(6) if interpreted and device.type == "cpu" else contextlib.nullcontext():
         yield
 
 
@@ -46,15 +51,27 @@ def serve(inputs, backend, **extra):
         pytest.skip("the Triton kernel's")
 
 
+def draw_family(family, device):
+    return draw_trial(family * BATCHES_PER_FORMAT, device, 1_100, fp8=backends.has_fp8(device))
+
+
 @pytest.mark.parametrize("family", range(20))
-def test_all_options_together_match_the_reference_and_keep_their_bits(family, device):
-    seed, results = family * BATCHES_PER_FORMAT, {}
-    inputs = draw_trial(seed, device, 1_100, fp8=backends.has_fp8(device))
-    for backend in backends.BACKENDS:
-        results[backend] = run_trial(inputs, backend, seed)
-    assert results["torch"] and results["triton"] and (results["cpu"] or device.type == "cuda")
-    if results["hopper"]:
-        check_equal("kernels", results["hopper"], results["triton"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"], indirect=True)
+def test_all_options_together_match_the_reference_and_keep_their_bits(backend, family, device):
+    assert run_trial(draw_family(family, device), backend, family)
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in (1, 3, 6) else pytest.param(f, marks=pytest.mark.slow) for f in range(20)]
+)
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_all_options_together_do_so_on_both_gpu_kernels(backend, family, device):
+    inputs = draw_family(family, device)
+    plain, hopper = run_trial(inputs, backend, family), run_trial(inputs, "hopper", family)
+    assert plain
+    assert bool(hopper) == (backends.capability(device) == 90 and family in HOPPER_FAMILIES)
+    if hopper:
+        check_equal("kernels", hopper, plain)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -71,15 +88,26 @@ def test_a_hit_of_any_length_has_the_bits_of_the_miss(dtype, device, backend):
 def test_splitting_moves_no_bit(device, backend):
     inputs = make_inputs([own(2_300, 20)], SMALL, device)
     inputs.q *= 4
-    with sms(1):
+    with workers(1, backend):
         plan = inputs.plan()
         assert plan.schedule.partials == 0
         whole = inputs.attend(backend, plan=plan)
     for count in 2, 16:
-        with sms(count):
+        with workers(count, backend):
             assert inputs.plan().schedule.partials > 0
             assert_same_bits(serve(inputs, backend), whole)
             assert_same_bits(inputs.attend(backend), whole)
+
+
+@pytest.mark.parametrize("dim", [128, 256])
+def test_the_strips_of_wide_and_narrow_items_move_no_bit(dim, device, backend):
+    miss = make_inputs([own(0, 128)], Format(1, 1, dim), device)
+    expose_rounding(miss)
+    hit, rows = miss.part(0, 112, 128)
+    whole = miss.attend(backend, return_lse=True)
+    check_equal(
+        "hit against miss", [part[rows] for part in whole], hit.attend(backend, return_lse=True), backend == "torch"
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 1_150}, {"causal": False}], ids=str)
@@ -88,7 +116,7 @@ def test_sharing_moves_no_bit(options, device, backend):
     inputs = make_inputs(requests, SMALL, device, **options)
     inputs.q *= 4
     spoil_unseen_slots(inputs)
-    with sms(1):
+    with workers(1, backend):
         plan = inputs.plan()
         assert plan.shares and len(plan.schedule.passes) == 2
         assert_same_bits(inputs.attend(backend, plan=plan), serve(inputs.repaged(16), backend))
@@ -221,7 +249,7 @@ def test_the_last_channel_counts_and_the_scale_is_the_true_dims(dim, device, bac
     inputs = make_inputs([own(600, 2)], Format(2, 1, dim), device)
     inputs.q *= 16
     inputs.q[..., :-1] = 0
-    with sms(1):
+    with workers(1, backend):
         check_close(inputs, *serve(inputs, backend, return_lse=True))
 
 
@@ -290,6 +318,8 @@ def test_the_longest_context_is_served(device, backend):
 
 
 def test_the_largest_batch_is_served(device):
+    if pretend_cuda.capability():
+        pytest.skip("takes the interpreter too long")
     inputs = make_inputs([own(3, 1)] * limits.MAX_REQUESTS, Format(1, 1, 8), device)
     inputs.q.zero_()
     expected = inputs.v_cache[inputs.block_table[:, 0], :4].double().mean(1)
@@ -447,7 +477,7 @@ def test_a_zero_has_one_sign_however_its_row_is_split(device, backend):
     inputs = make_inputs([own(1_100, 1)], SMALL, device, sinks=torch.full((4,), 1e4, device=device))
     inputs.v_cache.fill_(-1)
     for count in 1, 8:
-        with sms(count):
+        with workers(count, backend):
             assert_same_bits(serve(inputs, backend), torch.zeros_like(inputs.q))
 
 

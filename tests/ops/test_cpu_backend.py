@@ -159,3 +159,9 @@ def test_a_recording_runs_nothing_until_it_is_replayed_on_new_values():
     x.normal_()
     out = recording.replay()
     assert_same_bits(out, layers.gated_silu(layers.matmul(x, weight, backend="cpu"), backend="cpu"))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_cpu_plans_for_its_threads_though_the_interpreter_is_on(threads):
+    with torch_threads(threads):
+        assert make_inputs([own(9, 1)], Format(4, 2, 64), "cpu").plan().geometry.queues == threads

@@ -20,6 +20,12 @@ from prefixattn.ops.dispatch import launches
 from prefixattn.ops.planning.geometry import BOUNDS, SEGMENT_OF
 
 
+@pytest.fixture(autouse=True)
+def _an_h100():
+    with sms(132):
+        yield
+
+
 def make_plan(requests, heads=(32, 8), page=16, **options):
     table, _ = make_table(requests, page)
     starts, keys = int32(accumulate((r.fresh for r in requests), initial=0)), int32(r.keys for r in requests)

@@ -37,14 +37,19 @@ def sms(count):
 
 @contextlib.contextmanager
 def torch_threads(count):
-    """Run on `count` threads, and plan for them as a process with no interpreter does."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        with patched(backends, "capability", lambda device: 0):
-            yield
+        forget_calls()
+        yield
     finally:
         torch.set_num_threads(before)
+        forget_calls()
+
+
+def workers(count, backend):
+    """`count` threads for the "cpu" back end, and as many SMs for the others."""
+    return torch_threads(count) if backend == "cpu" else sms(count)
 
 
 def assert_same_bits(a, b):

@@ -22,7 +22,7 @@ from unittest import mock
 
 import torch
 import triton
-from attention_tools import patched
+from attention_tools import patched, sms
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.runtime import JITFunction, driver
@@ -127,6 +127,7 @@ def target(capability=90, sass=None):
         mock.patch.object(driver, "_active", absent_gpu),
         mock.patch.object(JITFunction, "run", compile_only),
         patched(backends, "capability", lambda device: capability),
+        sms(132),
     ):
         yield reports
 

@@ -144,7 +144,7 @@ def gpu(
 @contextlib.contextmanager
 def target(capability: int = 90, seed: int = 0, run: bool = True) -> Iterator[list[str]]:
     """`gpu`, with prefixattn's ops taking CPU tensors for that GPU's."""
-    from attention_tools import patched
+    from attention_tools import patched, sms
 
     from prefixattn.kernels.attention import hopper
     from prefixattn.ops import backends
@@ -152,5 +152,6 @@ def target(capability: int = 90, seed: int = 0, run: bool = True) -> Iterator[li
     with (
         gpu(capability, seed, racy=[hopper._zero_garbage], run=run) as launched,
         patched(backends, "capability", lambda device: capability),
+        sms(132),
     ):
         yield launched
