@@ -165,3 +165,55 @@ def test_a_recording_runs_nothing_until_it_is_replayed_on_new_values():
 def test_a_cpu_plans_for_its_threads_though_the_interpreter_is_on(threads):
     with torch_threads(threads):
         assert make_inputs([own(9, 1)], Format(4, 2, 64), "cpu").plan().geometry.queues == threads
+
+
+NORM = (
+    "import torch; from prefixattn.ops import layers; print(layers.rms_norm(torch.ones(1, 8), torch.ones(8), 0).sum())"
+)
+
+
+@pytest.mark.slow
+def test_damaged_files_of_compiled_code_are_compiled_again(tmp_path):
+    def run():
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        done = subprocess.run([sys.executable, "-c", NORM], env=environment, capture_output=True, text=True, check=True)
+        assert done.stdout == "tensor(8.)\n"
+        return "is compiling" in done.stderr
+
+    def cut(data):
+        return data[: len(data) // 2]
+
+    def zero_a_block(data):
+        return data[:500] + bytes(1500) + data[2000:]
+
+    assert run()
+    for pattern, damage in ("*.nbi", cut), ("*.nbc", cut), ("*.nbc", zero_a_block):
+        for path in tmp_path.rglob(pattern):
+            path.write_bytes(damage(path.read_bytes()))
+        assert run()
+    assert not run()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.parametrize("event", ["import", "open"], ids=["importing", "reading compiled code"])
+def test_a_child_that_is_forked_while_a_thread_loads_the_kernels_can_use_them(event):
+    script = f"""
+import os, signal, sys, threading, time, torch
+from prefixattn.ops import layers
+
+def pause_once(event, args):
+    if event == {event!r} and str(args[0]).endswith(("numba.core.types", ".nbc")) and not inside.is_set():
+        inside.set()
+        time.sleep(0.5)
+
+inside, norm = threading.Event(), lambda: layers.rms_norm(torch.ones(1, 8), torch.ones(8), 0).sum()
+sys.addaudithook(pause_once)
+threading.Thread(target=norm).start()
+assert inside.wait(120)
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(int(norm() != 8))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    layers.rms_norm(torch.ones(1, 8), torch.ones(8), 0)  # so that its code is on disk
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -12,12 +12,16 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, event
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, register_jitable
 
 from prefixattn import counts
+from prefixattn.loading import loading
 
+from ... import checksum_rule
 from ...attention import records
 from . import target
+from .seals import Seal
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -29,7 +33,7 @@ llvmlite.binding.initialize_native_asmparser()
 def _fingerprint() -> str:
     """Of all that the code depends on. Numba's own check would miss a change in a file that a function imports."""
     folder = Path(__file__).parents[1]
-    borrowed = [Path(module.__file__) for module in (counts, records) if module.__file__]
+    borrowed = [Path(module.__file__) for module in (counts, records, checksum_rule) if module.__file__]
     sources = [path.read_bytes() for path in (*sorted(folder.rglob("*.py")), *borrowed)]
     machine = repr((numba.__version__, target.TRIPLE, target.NAME, target.FEATURES)).encode()
     return hashlib.sha256(b"".join([*sources, machine])).hexdigest()[:16]
@@ -58,9 +62,14 @@ def compile_for_c(name: str, function: Callable, signature: Any) -> Any:
     """Numba's `CFunc`, loaded from disk if it is there."""
     function.__qualname__ = f"{name}_{_fingerprint()}"  # which names the files
     compile_function = functools.partial(numba.cfunc, signature, error_model="numpy")
-    with event.install_listener("numba:run_pass", _Notice()):
+    with loading, event.install_listener("numba:run_pass", _Notice()):
         try:
+            seal = Seal(FunctionCache(function).cache_path, function.__qualname__)
+            if not (is_whole := seal.is_whole()):
+                seal.discard_files()
             compiled = compile_function(cache=True)(function)
+            if not is_whole:
+                seal.renew()
         except (RuntimeError, OSError):  # no folder can be written, or its disk is full
             _say_once(
                 "prefixattn cannot keep its CPU kernels on disk. Set NUMBA_CACHE_DIR to a folder that it may write."
@@ -109,5 +118,6 @@ def compiled_apart(function: Function) -> Function:
 
 def load_shared_functions() -> None:
     """Those that are `compiled_apart`, in the order of their definitions."""
-    for load in _apart:
-        load()
+    with loading:
+        for load in _apart:
+            load()

@@ -1,6 +1,5 @@
 """What makes two Numba functions a kernel that `threads.run` can launch."""
 
-import functools
 import struct
 from collections.abc import Callable
 
@@ -29,6 +28,7 @@ class Kernel:
 
     def __init__(self, count_tasks: Callable, run_task: Callable, *records: type) -> None:
         self._count_tasks, self._run_task, self._layout = count_tasks, run_task, layout_of(*records)
+        self._address = 0
         self._packer = struct.Struct(_struct_format(layout_of(Header, *records)))
 
     def launch(self, most_threads: int, *fields: float) -> bytes:
@@ -39,9 +39,13 @@ class Kernel:
         missing = self._layout.itemsize // 8 - len(fields)
         return self.launch(most_threads, *fields, *[0] * missing)[: -8 * missing]
 
-    @functools.cached_property
+    @property
     def address(self) -> int:
-        """The first use compiles the kernel, or loads it."""
+        """The first use compiles the kernel, or loads it. `cached_property` has a lock that a fork could leave held."""
+        self._address = self._address or self._load()
+        return self._address
+
+    def _load(self) -> int:
         count_tasks, run_task, layout = self._count_tasks, self._run_task, self._layout
 
         def entry(arguments: int, counter: int, scratch: int) -> int:
