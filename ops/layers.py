@@ -13,13 +13,14 @@ from torch import Tensor
 from prefixattn.kernels.attention.records import NARROW_ROWS
 
 from .backends import resolve
-from .checks.tensors import FLOATS, check_last_axis, check_tensor
+from .checks.tensors import FLOATS, check_last_axis, check_tensor, refuse_tangents
 from .dispatch import layer_gradients, layer_launches
 from .dispatch.library import define_gradient, define_pure_op
 
 
 def matmul(x: Tensor, weight: Tensor, *, residual: Tensor | None = None, backend: str = "auto") -> Tensor:
     """`x @ weight.T + residual`, for x `[rows, in]`, weight `[out, in]` and residual `[rows, out]`."""
+    refuse_tangents(x=x, weight=weight, residual=residual)
     return _matmul(x, weight, residual, backend)
 
 
@@ -27,11 +28,13 @@ def gated_matmul(x: Tensor, weight: Tensor, *, backend: str = "auto") -> Tensor:
     """`gated_silu(matmul(x, weight))`, byte for byte. On a GPU it is one kernel."""
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):  # the backward pass needs the product
         return gated_silu(matmul(x, weight, backend=backend), backend=backend)
+    refuse_tangents(x=x, weight=weight)
     return _gated_matmul(x, weight, backend)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str = "auto") -> Tensor:
     """`x / sqrt(mean(x²) + eps) * weight`, for x `[rows, width]` or `[tokens, heads, width]`, and weight `[width]`."""
+    refuse_tangents(x=x, weight=weight)
     return _rms_norm(x, weight, eps, backend)
 
 
@@ -40,16 +43,19 @@ def rope(x: Tensor, cos_sin: Tensor, *, backend: str = "auto") -> Tensor:
 
     `cos_sin` is float32 `[tokens, dim]`: the cosines of a token's angles, then their sines.
     """
+    refuse_tangents(x=x, cos_sin=cos_sin)
     return _rope(x, cos_sin, backend)
 
 
 def gated_silu(x: Tensor, *, backend: str = "auto") -> Tensor:
     """`silu(gate) * up`, for x `[rows, 2 * width]` that holds gate and then up."""
+    refuse_tangents(x=x)
     return _gated_silu(x, backend)
 
 
 def log_softmax(x: Tensor, *, index: Tensor | None = None, backend: str = "auto") -> Tensor:
     """float32 log-probabilities, for logits x `[rows, width]`. With `index`, int64 `[rows]`, one from each row."""
+    refuse_tangents(x=x)
     return _log_softmax(x, index, backend)
 
 

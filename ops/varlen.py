@@ -10,7 +10,7 @@ from prefixattn.counts import check_count
 from .attention import paged_attention
 from .backends import host_sees
 from .checks.batch import INT32
-from .checks.tensors import FLOATS, check_last_axis, check_tensor
+from .checks.tensors import FLOATS, check_last_axis, check_tensor, refuse_tangents
 from .dispatch.flash_backward import backward, check_gpu_backward
 from .dispatch.library import define_gradient, register
 
@@ -38,6 +38,7 @@ def varlen_attention(
 
     Returns the output, or with `return_lse` also the natural log-sum-exp, float32 [tokens, q_heads].
     """
+    refuse_tangents(q=q, k=k, v=v)
     if torch.is_grad_enabled() and q.is_cuda and any(x.requires_grad for x in (q, k, v)):
         check_gpu_backward(q)
     out, lse = _attend(q, k, v, cu_seqlens, softmax_scale, causal, window, max_seqlen, backend)

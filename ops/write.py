@@ -11,13 +11,14 @@ from .checks.caches import Scale, check_caches, check_scale, check_scale_values,
 from .checks.overlap import Apart, check_no_self_overlap
 from .checks.tensors import FLOATS, check_last_axis, check_tensor, describe, refuse_gradients
 from .dispatch.library import define_op, new_cache, remember
-from .dispatch.writers import BOTH, Write, Writer, make_writer
+from .dispatch.writers import BOTH, Write, make_writer
 
 _SCHEMA = (
     "{}(Tensor k, Tensor v, {} k_cache, {} v_cache, Tensor? k_scales, Tensor? v_scales, Tensor slot_mapping, "
     "Tensor? q, Tensor? cos_sin, Tensor(c!)? q_out, float? k_scale, float? v_scale, str backend) -> ()"
 )
 _TENSORS = Write._fields.index("k_scale")
+_ROWS, _CACHES = ([Write._fields.index(name) for name in names] for names in (("k", "v", "q"), ("k_cache", "v_cache")))
 
 
 def _check(call: Write) -> None:
@@ -46,21 +47,34 @@ def _check_values(call: Write) -> None:
     check_scale_values("v_scale", call.v_scales)
 
 
-def _prepare(call: Write, writes: tuple[bool, bool]) -> tuple[Writer, Apart, bool]:
-    """What writes, what checks the caches' addresses, and whether the host can see values to check."""
-    _check(call)
-    backend = backends.resolve(call.backend, call.k.device)
-    host_sees = backends.host_sees(call.k.device, backend) and len(call.k) > 0
-    return make_writer(call, backend, writes), Apart("k_cache", call.k_cache, "v_cache", call.v_cache), host_sees
+class _Prepared:
+    """What follows from a call's sizes, strides and settings."""
+
+    def __init__(self, call: Write, writes: tuple[bool, bool]) -> None:
+        _check(call)
+        backend = backends.resolve(call.backend, call.k.device)
+        self.host_sees = backends.host_sees(call.k.device, backend) and len(call.k) > 0
+        self.writer = make_writer(call, backend, writes)
+        self.caches = Apart("k_cache", call.k_cache, "v_cache", call.v_cache)
+        args: tuple = call
+        self.rows_and_caches = [
+            (rows, cache, Apart("rows", args[rows], "cache", args[cache]))
+            for rows in _ROWS
+            for cache in _CACHES
+            if args[rows] is not None
+        ]
 
 
 def _run(writes: tuple[bool, bool], *args: Any) -> None:
     call, key = Write(*args), (*map(describe, args[:_TENSORS]), *args[_TENSORS:], writes)
-    writer, caches, host_sees = _prepared.get(key) or remember(_prepared, key, _prepare(call, writes))
-    caches.check(call.k_cache, call.v_cache)
-    if host_sees:
+    prepared = _prepared.get(key) or remember(_prepared, key, _Prepared(call, writes))
+    prepared.caches.check(call.k_cache, call.v_cache)
+    for rows, cache, apart in prepared.rows_and_caches:
+        if apart.overlap(args[rows], args[cache]):  # a kernel could overwrite a row before it has read it
+            return _run(writes, *args[:rows], args[rows].clone(), *args[rows + 1 :])
+    if prepared.host_sees:
         _check_values(call)
-    writer(call)
+    prepared.writer(call)
 
 
 def _define(name: str, writes: tuple[bool, bool]) -> Any:

@@ -25,9 +25,12 @@ class Apart:
         self._names, self._layouts = (first_name, second_name), (_layout(first), _layout(second))
         self._near = range(1 - memory_span(second), memory_span(first)) if first.numel() and second.numel() else ()
 
-    def check(self, first: Tensor, second: Tensor) -> None:
+    def overlap(self, first: Tensor, second: Tensor) -> bool:
         offset = second.data_ptr() - first.data_ptr()
-        if offset in self._near and _share_bytes(*self._layouts, offset):
+        return offset in self._near and _share_bytes(*self._layouts, offset)
+
+    def check(self, first: Tensor, second: Tensor) -> None:
+        if self.overlap(first, second):
             raise ValueError(f"{self._names[0]} and {self._names[1]} must not share memory")
 
 

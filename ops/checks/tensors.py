@@ -5,12 +5,23 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
 
 
+def refuse_tangents(**tensors: Tensor | float | None) -> None:
+    """torch would drop them in silence, which makes a derivative of 0."""
+    if forward_ad._current_level >= 0:  # `unpack_dual` alone would cost a small call too much
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(f"{name} has a tangent, and this op has no forward-mode derivative")
+
+
 def refuse_gradients(**tensors: Tensor | float | None) -> None:
+    if forward_ad._current_level >= 0:
+        refuse_tangents(**tensors)
     if torch.is_grad_enabled():
         for name, tensor in tensors.items():
             if isinstance(tensor, Tensor) and tensor.requires_grad:

@@ -95,7 +95,8 @@ def _on_cpu(saved: _Saved, lengths: list[int], scale: float | None, causal: bool
     gradients, start = [each.new_zeros(each.shape) for each in (saved.q, saved.k, saved.v)], 0
     for length, equals in groupby(filter(None, lengths)):
         rows = slice(start, start + length * len(list(equals)))
-        batch = _Saved(*(each[rows].unflatten(0, (-1, length)).transpose(1, 2) for each in saved))
+        # In 16 bits, it would also sum in them.
+        batch = _Saved(*(each[rows].float().unflatten(0, (-1, length)).transpose(1, 2) for each in saved))
         if window is not None and window < length:
             parts = _in_bands(batch, scale, window)
         else:
@@ -111,7 +112,7 @@ def _on_cpu(saved: _Saved, lengths: list[int], scale: float | None, causal: bool
 def _in_bands(batch: _Saved, scale: float | None, window: int) -> Gradients:
     """The operator knows a window only as a mask. A band of rows sees few keys, which keeps the mask small."""
     length = batch.q.shape[2]
-    grad_q, grad_k, grad_v = (torch.zeros_like(each, dtype=torch.float32) for each in (batch.q, batch.k, batch.v))
+    grad_q, grad_k, grad_v = (torch.zeros_like(each) for each in (batch.q, batch.k, batch.v))
     for first in range(0, length, BAND_ROWS):
         rows = slice(first, min(first + BAND_ROWS, length))
         keys = slice(max(first - window + 1, 0), rows.stop)

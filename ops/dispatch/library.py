@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.autograd.graph import increment_version
 
 from ..checks.tensors import check_device, describe
 
@@ -35,7 +36,17 @@ def _check_devices(op: Any, *args: Any) -> None:
 
 def define_op(schema: str, *tags: torch.Tag) -> Callable[[Callable[..., None]], Any]:
     """Register a function that returns nothing and writes the arguments that `schema` marks with `(a!)`."""
-    return lambda function: register(schema, function, _check_devices, *tags)
+    written = [place for place, about in enumerate(schema.partition("(")[2].split(",")) if "!)" in about]
+
+    def define(function: Callable[..., None]) -> Any:
+        def run(*args: Any) -> None:
+            function(*args)
+            # As torch's own ops do, so that autograd refuses a saved tensor that was overwritten.
+            increment_version([args[place] for place in written if args[place] is not None])
+
+        return register(schema, run, _check_devices, *tags)
+
+    return define
 
 
 def define_pure_op(schema: str, allocate: Callable[..., torch.Tensor], prepare: Callable[..., Callable]) -> Any:

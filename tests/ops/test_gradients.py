@@ -203,3 +203,35 @@ def test_a_sequence_gets_no_gradient_from_another(device):
     for first, last in pairwise(starts.tolist()):
         for each in gradients(lambda *qkv, rows=slice(first, last): ops.varlen_attention(*qkv, starts)[rows], qkv):
             assert each[first:last].any() and not each[:first].any() and not each[last:].any()
+
+
+def test_gradients_are_not_summed_in_16_bits(device):
+    qkv, starts = packed([512], device, heads=(64, 1), dim=16)
+    q, k, v = (torch.zeros_like(each).requires_grad_() for each in qkv)
+    ops.varlen_attention(q, k, v, starts, causal=False, backend="torch").sum().backward()
+    assert (v.grad == 64).all()
+
+
+@pytest.mark.parametrize("name", [*layer_calls("cpu", torch.float32), "varlen_attention", "paged_attention"])
+def test_a_tangent_is_refused_and_never_taken_for_zero(name):
+    qkv, starts = packed([4], "cpu", torch.float32)
+    attention = {
+        "varlen_attention": (qkv, lambda op, *qkv: op(*qkv, starts)),
+        "paged_attention": (qkv, lambda op, q, k, v: op(q, k[None], v[None], starts, starts[1:], None)),
+    }
+    inputs, call = (layer_calls("cpu", torch.float32) | attention)[name]
+    op = getattr(ops if name in attention else layers, name.split()[0])
+    for place, tensor in enumerate(inputs):
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            torch.func.jvp(lambda x, at=place: call(op, *inputs[:at], x, *inputs[at + 1 :]), (tensor,), (tensor + 1,))
+
+
+@pytest.mark.parametrize("written", ["out", "k_cache", "v_cache"])
+def test_autograd_notices_a_saved_tensor_that_an_op_has_overwritten(written, device):
+    (q, k, v), starts = packed([4], device)
+    tensors = {"out": q.clone(), "k_cache": k[None].clone(), "v_cache": v[None].clone()}
+    loss = (tensors[written] * torch.ones(1, device=device, requires_grad=True)).sum()
+    ops.write_kv(k, v, tensors["k_cache"], tensors["v_cache"], torch.arange(4, device=device))
+    ops.paged_attention(q, cu_seqlens_q=starts, seqused_k=starts[1:], **tensors)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

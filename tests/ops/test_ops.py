@@ -75,6 +75,15 @@ def test_a_slot_that_the_host_cannot_see_writes_nothing_outside_the_pool(device)
     assert not memory.any()
 
 
+@pytest.mark.parametrize("crossed", [False, True], ids=["own cache", "the other's"])
+def test_write_kv_reads_rows_of_a_cache_before_it_overwrites_them(crossed, device, backend):
+    pool = torch.randn(2, 1, 9, 2, 8, device=device).bfloat16()
+    expected, rows = pool.clone(), [pool[side, 0, :8] for side in ((1, 0) if crossed else (0, 1))]
+    expected[:, 0, 1:] = torch.stack(rows)
+    ops.write_kv(*rows, *pool, torch.arange(1, 9, device=device), backend=backend)
+    assert_same_bits(pool, expected)
+
+
 def test_writing_no_tokens_changes_nothing(device, backend):
     cache = torch.ones(2, 4, 1, 8, device=device)
     ops.write_kv(cache[0, :0], cache[0, :0], cache, cache.clone(), int32([], device), backend=backend)
