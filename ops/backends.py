@@ -6,6 +6,8 @@ import os
 
 import torch
 
+from prefixattn.loading import loading
+
 BACKENDS = ("hopper", "triton", "cpu", "torch")
 OLDEST_NUMBA = (0, 61)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -45,6 +47,16 @@ def _why_no_triton(device: torch.device) -> str | None:
 
 @functools.cache
 def _why_no_numba() -> str | None:
+    """Every way to a CPU kernel leads through here first, so this also imports them all, safe from forks."""
+    with loading:
+        if not (reason := _check_numba()):
+            from prefixattn.kernels.cpu import checksum, matmul, merge, rowwise, write  # noqa: F401
+
+            from .dispatch import cpu_attention  # noqa: F401
+    return reason
+
+
+def _check_numba() -> str | None:
     try:
         import numba
     except ImportError as error:

@@ -12,7 +12,7 @@ import torch
 from prefixattn.ops import backends
 from pretend_cuda import kernels, memory, operators, stream
 
-_AS_THEY_ARE = "plan", "varlen_attention", "varlen_attention_backward"  # they compute by other ops, or no rows
+_AS_THEY_ARE = "plan", "cos_sin", "varlen_attention", "varlen_attention_backward"  # no kernel of theirs computes rows
 
 
 def _run(op, *args):
