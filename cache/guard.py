@@ -15,13 +15,12 @@ class Guard:
         self._marked = False
 
     def check(self) -> None:
-        """Call this before reading anything."""
+        """Each call starts with this."""
         if self._marked:
             self._rebuild()
             self._marked = False
 
     def __enter__(self) -> None:
-        self.check()
         self._marked = True
 
     def __exit__(self, error_type: type | None, *_: object) -> None:

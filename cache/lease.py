@@ -1,6 +1,5 @@
 """One request's hold on its pages."""
 
-import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,10 +11,11 @@ from .checks import TOKEN_BYTES, TokenIds, pack_tokens
 from .explicit import ExplicitPrefix, Pins
 from .guard import Guard
 from .misses import Miss
-from .policy import CachePolicy
+from .policy import Alert, CachePolicy
 from .pool import NO_PAGES, Pages
 from .stats import Meter
 from .tree import Node, PrefixTree
+from .turns import Turns, in_turn
 from .usage import Usage
 
 
@@ -35,6 +35,7 @@ class Tenant:
     pins: Pins
     policy: CachePolicy
     guard: Guard
+    turns: Turns
     leases: dict["Lease", str | None]  # the open ones of all tenants
 
 
@@ -77,7 +78,7 @@ class Lease:
         self.copy: PageCopy | None = None
         if len(placement.source):
             self.copy = PageCopy(int(placement.source[0]), int(self.pages[self.cached // tenant.tree.page_size]))
-        self._tenant = tenant
+        self._tenant, self.turns = tenant, tenant.turns
         self._tokens = bytearray(tokens)
         self._prefix = prefix
         self._automatic = not prefix and tenant.policy.keeps(usage.prompt_tokens)
@@ -100,11 +101,13 @@ class Lease:
     def held_pages(self) -> list[Pages]:
         return [self.pages, self._partial_page, *self._twins]
 
+    @in_turn
     def extend(self, tokens: TokenIds) -> None:
         """Appends generated tokens to the request. They need not be written yet, or ever."""
         self._check_open()
         self._tokens += pack_tokens(tokens)
 
+    @in_turn
     def publish(self, length: int) -> None:
         """Declares that the first `length` tokens are written in every layer, which lets other requests hit them."""
         self._check_open()
@@ -125,44 +128,26 @@ class Lease:
 
     def finish(self, completion_tokens: int = 0) -> Usage:
         """Releases the lease and counts the request, whose prompt must be published. `on_alert` is called last."""
-        self._check_open()
         check_count("completion_tokens", completion_tokens)
-        if self.written < self.usage.prompt_tokens:
-            raise ValueError(f"only {self.written} of the prompt's {self.usage.prompt_tokens} tokens are published")
-        tenant, usage = self._tenant, self.usage + Usage(completion_tokens=completion_tokens)
-        if self._prefix:
-            tenant.pins.check_unused(tenant.name, self._prefix.name)
-        with tenant.guard:
-            if self._prefix:
-                tenant.pins.add(tenant.name, self._prefix, bytes(self._tokens), self._node)
-            self._give_back()
-            tenant.meter.count(usage, self.miss)
-            alert = None if self._prefix else tenant.meter.watch(usage, self.miss)  # warming a prefix is meant to miss
-        if alert and tenant.policy.on_alert:
-            try:
-                tenant.policy.on_alert(alert)
-            except Exception:  # a broken alarm must not cost a request its result
-                logging.getLogger("prefixattn").exception("on_alert failed")
+        usage = self.usage + Usage(completion_tokens=completion_tokens)
+        if alert := self._finish(usage):
+            self._tenant.policy.deliver(alert)
         return usage
 
     def cancel(self, completion_tokens: int = 0) -> None:
         """Like `release`, but if any work was published, it counts the request as far as that goes."""
         check_count("completion_tokens", completion_tokens)
-        tenant, cached = self._tenant, self.cached
-        if self not in tenant.leases or self.written == cached:
-            return self.release()
-        done = min(self.written, self.usage.prompt_tokens)
-        undone = self.usage.prompt_tokens - done
-        usage = Usage(done, cached, max(self.usage.cache_write_tokens - undone, 0), completion_tokens)
-        with tenant.guard:
-            self._give_back()
-            tenant.meter.count(usage, self.miss.shortened(done - cached))
+        self.turns.take_or_put_off(lambda: self._cancel(completion_tokens))
 
     def release(self) -> None:
         """Gives the pages back and counts nothing. What was published stays cached. A second call does nothing."""
-        if self in self._tenant.leases:
-            with self._tenant.guard:
-                self._give_back()
+        self.turns.take_or_put_off(self._release)
+
+    def usage_so_far(self, computed: int, completion_tokens: int) -> Usage:
+        """Of a request that stops once `computed` of its tokens have their keys."""
+        done = min(max(computed, self.cached), self.usage.prompt_tokens)
+        written = max(self.usage.cache_write_tokens - (self.usage.prompt_tokens - done), 0)
+        return Usage(done, self.cached, written, completion_tokens)
 
     def restore(self) -> None:
         """For the cache's rebuild: hold the pages again, and put what was published into the tenant's new tree."""
@@ -174,6 +159,34 @@ class Lease:
         else:
             self._node, self._partial_page = node, np.array([self.copy.source], np.int32) if self.copy else NO_PAGES
             tree.pool.hold(self._partial_page)
+
+    @in_turn
+    def _finish(self, usage: Usage) -> Alert | None:
+        self._check_open()
+        if self.written < usage.prompt_tokens:
+            raise ValueError(f"only {self.written} of the prompt's {usage.prompt_tokens} tokens are published")
+        tenant = self._tenant
+        if self._prefix:
+            tenant.pins.check_unused(tenant.name, self._prefix.name)
+        with tenant.guard:
+            if self._prefix:
+                tenant.pins.add(tenant.name, self._prefix, bytes(self._tokens), self._node)
+            self._give_back()
+            tenant.meter.count(usage, self.miss)
+            return None if self._prefix else tenant.meter.watch(usage, self.miss)  # warming a prefix is meant to miss
+
+    def _cancel(self, completion_tokens: int) -> None:
+        if self not in self._tenant.leases or self.written == self.cached:
+            return self._release()
+        usage = self.usage_so_far(self.written, completion_tokens)
+        with self._tenant.guard:
+            self._give_back()
+            self._tenant.meter.count(usage, self.miss.shortened(usage.prompt_tokens - self.cached))
+
+    def _release(self) -> None:
+        if self in self._tenant.leases:
+            with self._tenant.guard:
+                self._give_back()
 
     def _move_to(self, node: Node, twins: Pages) -> None:
         tree, self._node = self._tenant.tree, node

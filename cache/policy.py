@@ -1,5 +1,6 @@
 """The cache's settings."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +51,14 @@ class CachePolicy:
             raise ValueError(f"alert_below must be a hit rate from 0 to 1, got {self.alert_below!r}")
         if not callable(self.clock) or not (self.on_alert is None or callable(self.on_alert)):
             raise ValueError(f"clock and on_alert must be functions, got {self.clock!r} and {self.on_alert!r}")
+
+    def deliver(self, alert: Alert) -> None:
+        """Calls `on_alert`, if there is one. A broken alarm must not cost a request its result."""
+        try:
+            if self.on_alert:
+                self.on_alert(alert)
+        except Exception:
+            logging.getLogger("prefixattn").exception("on_alert failed")
 
     def keeps(self, prompt_tokens: int) -> bool:
         """Whether a prompt of this length is cached without being asked."""

@@ -18,6 +18,7 @@ from .policy import CachePolicy
 from .pool import NO_PAGES, NOBODY, PagePool, Pages, join
 from .stats import Meter, Stats
 from .tree import Match, Node, PrefixTree
+from .turns import Turns, in_turn
 from .usage import Usage
 
 
@@ -55,17 +56,18 @@ class PrefixCache:
         self._tenant_numbers = itertools.count(NOBODY + 1)
         self._leases: dict[Lease, str | None] = {}  # those that are open, with their tenants
         self._guard = Guard(self._rebuild)
+        self.turns = Turns("the cache", self._guard.check)
 
     @property
+    @in_turn
     def used_pages(self) -> int:
         """Pages that are cached or leased, over all tenants."""
-        self._guard.check()
         return self._pool.used
 
     @property
+    @in_turn
     def held_pages(self) -> int:
         """Pages that leases and explicit prefixes keep from eviction, over all tenants."""
-        self._guard.check()
         return self._pool.held
 
     @property
@@ -73,15 +75,18 @@ class PrefixCache:
         """Those that are neither finished nor released, over all tenants."""
         return set(self._leases)
 
+    @in_turn
     def lookup(self, tokens: TokenIds, *, tenant: str | None = None) -> int:
         """How many leading tokens are cached, the last one included. It renews and counts nothing."""
         return self._tree.match(self._tenant(tenant).root, pack_tokens(tokens)).length
 
+    @in_turn
     def explain(self, tokens: TokenIds, *, tenant: str | None = None) -> Miss:
         """The `miss` that `acquire` would give now. It renews and counts nothing."""
         owner, packed = self._tenant(tenant), pack_tokens(tokens)
         return self._explain(owner, packed, self._tree.match(owner.root, packed))
 
+    @in_turn
     def acquire(self, tokens: TokenIds, *, tenant: str | None = None, reserve: int = 0) -> Lease:
         """Leases pages for a prompt and for `reserve` tokens after it, evicting if it must.
 
@@ -90,6 +95,7 @@ class PrefixCache:
         check_count("reserve", reserve)
         return self._lease(self._tenant(tenant), pack_tokens(tokens), reserve, None)
 
+    @in_turn
     def acquire_prefix(
         self, name: str, tokens: TokenIds, *, tenant: str | None = None, ttl: float | None = None
     ) -> Lease:
@@ -102,6 +108,7 @@ class PrefixCache:
             raise ValueError(f"the prefix has {prefix.tokens} tokens, and min_tokens is {self.policy.min_tokens}")
         return self._lease(owner, packed, 0, prefix)
 
+    @in_turn
     def refresh_prefix(self, name: str, *, tenant: str | None = None, ttl: float | None = None) -> ExplicitPrefix:
         """Starts the lifetime again: `ttl` seconds, or as long as before."""
         check_ttl(ttl)
@@ -109,27 +116,33 @@ class PrefixCache:
         with self._guard:
             return self._pins.refresh(tenant, name, ttl)
 
+    @in_turn
     def delete_prefix(self, name: str, *, tenant: str | None = None) -> None:
         """Removes the prefix, except for tokens that a request or another prefix keeps cached."""
         self._pins.get(self._tenant(tenant).name, name)
         with self._guard:
             self._pins.remove(tenant, name, Reason.DELETED)
 
+    @in_turn
     def list_prefixes(self, *, tenant: str | None = None) -> list[ExplicitPrefix]:
         """The tenant's explicit prefixes, oldest first."""
         return [pin.prefix for pin in self._pins.of(self._tenant(tenant).name).values()]
 
     def stats(self, *, tenant: str | None = None) -> Stats:
-        return self._tenant(tenant).meter.snapshot()
+        check_tenant(tenant)
 
+        def snapshot() -> Stats:
+            owner = self._tenants.get(tenant)
+            return (owner.meter if owner else Meter(tenant, self.policy)).snapshot()
+
+        return self.turns.take(lambda: self._tenant(tenant).meter.snapshot(), if_breaking_in=snapshot)
+
+    @in_turn
     def expire(self) -> None:
         """Removes what has outlived its time. Each call that names a tenant does this first."""
-        now = self.policy.clock()
-        with self._guard:
-            self._pins.expire(now)
-            if self.policy.ttl is not None:
-                self._tree.expire(now - self.policy.ttl)
+        self._expire()
 
+    @in_turn
     def drop_tenant(self, tenant: str | None, zero: Callable[[Pages], object] | None = None) -> Pages:
         """Forgets all about a tenant. Returns the pages to zero: each one that it wrote last, cached or long free.
 
@@ -145,23 +158,31 @@ class PrefixCache:
         self._tenants.pop(tenant, None)
         return pages
 
+    @in_turn
     def clear(self) -> None:
         """Removes every prefix of every tenant, explicit ones too, as new weights require. Statistics stay."""
-        self.expire()
+        self._expire()
         self._empty(list(self._tenants.values()), Reason.CLEARED)
 
+    @in_turn
     def audit(self) -> None:
         """Recounts every page, and raises AssertionError if one has leaked or is miscounted."""
-        self._guard.check()
         nodes = [node for owner in self._tenants.values() for node in owner.root.subtree()]
         leased = [pages for lease in self._leases for pages in lease.held_pages]
         self._pool.audit(join(node.pages for node in nodes), join(leased + self._pins.pages()))
         self._tree.audit(nodes)
 
+    def _expire(self) -> None:
+        now = self.policy.clock()
+        with self._guard:
+            self._pins.expire(now)
+            if self.policy.ttl is not None:
+                self._tree.expire(now - self.policy.ttl)
+
     def _tenant(self, name: str | None) -> Tenant:
         """The tenant's state, up to date. A new one is kept only once it has a lease."""
         check_tenant(name)
-        self.expire()
+        self._expire()
         return self._tenants.get(name) or Tenant(
             name,
             Node(next(self._tenant_numbers)),
@@ -170,6 +191,7 @@ class PrefixCache:
             self._pins,
             self.policy,
             self._guard,
+            self.turns,
             self._leases,
         )
 

@@ -28,12 +28,13 @@ class Meter:
         self._policy = policy
         self._totals = Stats(0, Usage(), {}, 0.0)  # replaced whole, so a request is never half counted
         self._recent: deque[Usage] = deque()
-        self._recent_cached = self._recent_prompt = 0
+        self._recent_tokens = 0, 0  # cached, and of the prompts; replaced whole too
         self._alerted = False
 
     @property
     def _recent_hit_rate(self) -> float:
-        return self._recent_cached / max(self._recent_prompt, 1)
+        cached, prompts = self._recent_tokens
+        return cached / max(prompts, 1)
 
     def snapshot(self) -> Stats:
         return replace(self._totals, lost=dict(self._totals.lost), recent_hit_rate=self._recent_hit_rate)
@@ -45,16 +46,19 @@ class Meter:
 
     def recount_window(self) -> None:
         self._recent = deque(list(self._recent)[-self._policy.window :])
-        self._recent_cached = sum(usage.cached_tokens for usage in self._recent)
-        self._recent_prompt = sum(usage.prompt_tokens for usage in self._recent)
+        total = sum(self._recent, Usage())
+        self._recent_tokens = total.cached_tokens, total.prompt_tokens
 
     def watch(self, usage: Usage, miss: Miss) -> Alert | None:
         """Slides the window. Only a request that itself fell short raises the alert, so that its miss is a cause."""
         policy = self._policy
         self._recent.append(usage)
         oldest = self._recent.popleft() if len(self._recent) > policy.window else Usage()
-        self._recent_cached += usage.cached_tokens - oldest.cached_tokens
-        self._recent_prompt += usage.prompt_tokens - oldest.prompt_tokens
+        cached, prompts = self._recent_tokens
+        self._recent_tokens = (
+            cached + usage.cached_tokens - oldest.cached_tokens,
+            prompts + usage.prompt_tokens - oldest.prompt_tokens,
+        )
         if self._recent_hit_rate >= policy.alert_below:
             self._alerted = False
         elif len(self._recent) == policy.window and usage.hit_rate < policy.alert_below and not self._alerted:

@@ -1,9 +1,10 @@
-"""Whatever line an exception arrives at, the next call sees a sound cache."""
+"""Whatever line an exception or another call arrives at, the next call sees a sound cache."""
 
+import copy
 import random
 
 import pytest
-from interrupts import trace_lines
+from interrupts import first_and_last_visits, trace_lines
 
 from prefixattn.cache import CachePolicy, PrefixCache
 
@@ -14,9 +15,9 @@ STEM = list(range(10))
 class Server:
     """A cache, and a pool in which each slot holds all that its key depends on."""
 
-    def __init__(self):
+    def __init__(self, pages=14):
         self.now, self.slots = 0, {}
-        self.cache = PrefixCache(14, PAGE, CachePolicy(ttl=10, window=2, clock=lambda: self.now))
+        self.cache = PrefixCache(pages, PAGE, CachePolicy(ttl=10, window=2, clock=lambda: self.now))
         self.finish(self.start("a", STEM, name="kept"))
         self.finish(self.start("b", [7] * 9))
         self.unwritten = self.start("a", [*STEM, 50, 51], name="late", copy=False)
@@ -105,3 +106,45 @@ def test_a_rebuild_may_be_interrupted_too(seed):
         rebuilds += len(trace_lines(server.cache.expire, ["cache"], [number])) > 60
         server.check()
     assert rebuilds > 10
+
+
+@pytest.mark.parametrize("call", ["release", "cancel", "stats", "acquire", "lookup", "expire", "publish"])
+def test_a_call_at_any_line_of_another_is_served_or_refused_and_spoils_nothing(call):
+    def make_server():
+        server = Server(17)
+        server.write(spare := server.start("e", [9] * 5), 2)
+        return server, spare[0]
+
+    def break_in():
+        actions = {
+            "stats": lambda: answers.append(server.cache.stats(tenant="b").requests),
+            "acquire": lambda: server.cache.acquire([9, 9, 9], tenant="e").release(),
+            "lookup": lambda: answers.append(server.cache.lookup(STEM, tenant="a")),
+            "expire": server.cache.expire,
+            "publish": lambda: lease.publish(2),
+        }
+        try:
+            (actions.get(call) or getattr(lease, call))()
+        except RuntimeError as error:
+            refusals.append(error)
+
+    answers, refusals, lines = [], [], trace_lines(make_server()[0].work, ["cache"])
+    for number in first_and_last_visits(lines):
+        server, lease = make_server()
+        trace_lines(server.work, ["cache"], [number], break_in)
+        assert (lease in server.cache.leases) == (call not in ("release", "cancel"))
+        assert server.cache.stats(tenant="e").requests == (call == "cancel")
+        lease.release()
+        server.cache.drop_tenant("e", server.zero)
+        server.check()
+    assert set(answers) <= {1 if call == "stats" else len(STEM)}
+    assert bool(refusals) == (call not in ("release", "cancel", "stats"))
+
+
+def test_a_copy_of_a_cache_has_its_own_turns():
+    cache = PrefixCache(4, PAGE)
+    with cache.acquire(STEM) as lease:
+        lease.publish(len(STEM))
+    twin = copy.deepcopy(cache)
+    cache.clear()
+    assert (cache.lookup(STEM), twin.lookup(STEM)) == (0, len(STEM))

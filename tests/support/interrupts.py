@@ -1,4 +1,4 @@
-"""Raises KeyboardInterrupt at a chosen line of the package, as Ctrl-C could."""
+"""Breaks in at a chosen line of the package: with KeyboardInterrupt as Ctrl-C could, or with a call as a finalizer."""
 
 import sys
 from pathlib import Path
@@ -8,9 +8,10 @@ import prefixattn
 PACKAGE = Path(prefixattn.__file__).parent
 
 
-def trace_lines(action, folders, stop_at=()):
+def trace_lines(action, folders, stop_at=(), break_in=None):
     """Run `action`, and return the lines that it ran in those folders. Interrupt it before those numbered `stop_at`.
 
+    With `break_in`, that is called there instead.
     Python stops tracing when a tracer raises. A profiler switches it on again, for a second interrupt.
     """
     prefixes, lines = tuple(str(PACKAGE / folder) for folder in folders), []
@@ -21,7 +22,9 @@ def trace_lines(action, folders, stop_at=()):
         if event == "line":
             lines.append((frame.f_code.co_filename, frame.f_lineno))
             if len(lines) - 1 in stop_at:
-                raise KeyboardInterrupt
+                if not break_in:
+                    raise KeyboardInterrupt
+                break_in()
         return tracer
 
     def in_a_generator():
