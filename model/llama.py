@@ -1,9 +1,11 @@
 """A Llama, built from ops whose rows keep their bits. Qwen 2, Qwen 3 and Mistral are the same with a few additions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from prefixattn.ops import Plan, angles, paged_attention, rope_and_write_kv, varlen_attention
 from prefixattn.ops.checks.tensors import FLOATS
@@ -23,10 +25,31 @@ class Llama:
             raise ValueError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
         self.config, self.device, self.dtype, self.backend = config, device, dtype, backend
         self.store = Store(config, device, dtype)
-        self.weights = self.store.named
-        self.version = WeightVersion(self.weights.values())
+        self.version = WeightVersion(self.store, backend)
         self.half_loaded: set[str] = set()  # the weights of loads that were cut short
         self._frequencies = config.rope_frequencies().to(device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that goes to another process may share the weights' memory, so both count as handed out."""
+        self.version.watch()
+        return {name: value for name, value in vars(self).items() if name != "version"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.version = WeightVersion(self.store, self.backend)
+        self.version.watch()
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """By their names in a checkpoint. They are the memory that the model runs on."""
+        self.version.watch()
+        return self.store.weights
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """Likewise, for an optimizer."""
+        self.version.watch()
+        return self.store.parameters
 
     def forward(self, token_ids: Tensor, positions: Tensor, slot_mapping: Tensor, caches: Caches, plan: Plan) -> Tensor:
         """Write the fresh tokens' keys and values, and return their last hidden states `[tokens, hidden]`.
@@ -37,7 +60,11 @@ class Llama:
 
     def embed(self, token_ids: Tensor, positions: Tensor, weights: Fused | None = None) -> tuple[Tensor, Tensor]:
         """The first hidden states, and the rotations for `rope`."""
-        x = torch.nn.functional.embedding(token_ids, (weights or self.store.fused).embedding)
+        table = (weights or self.store.fused).embedding
+        if table.requires_grad and table.is_cpu:  # there torch would sum a token's gradients in the table's dtype
+            used, token_ids = token_ids.unique(return_inverse=True)
+            table = table[used].float()
+        x = torch.nn.functional.embedding(token_ids, table).to(self.dtype)
         return x, angles.cos_sin(positions, self._frequencies, self.config.rope_magnitude, self.backend)
 
     def run_layers(self, x: Tensor, cos_sin: Tensor, slot_mapping: Tensor, caches: Caches, plan: Plan) -> Tensor:
@@ -104,7 +131,14 @@ class Llama:
             warm_up_matmul(weight, max_tokens, with_residual=True, backend=self.backend)
         warm_up_matmul(self.store.fused.head, max_logit_rows, backend=self.backend)
 
-    def check_loaded(self) -> None:
+    def check_usable(self) -> None:
+        if self.version.loose:
+            self.version.look_for_loose_weights()  # it may have been put back
+        if name := self.version.loose:
+            raise RuntimeError(
+                f"{name} no longer lies in the memory that the engine runs on, as after `parameter.data = tensor`. "
+                "Write with `parameter.data.copy_(tensor)`, or pass `named_parameters()` to `load_weights` now"
+            )
         if self.half_loaded:
             raise RuntimeError("load_weights was interrupted, and the weights are half new: call it again")
 
@@ -114,12 +148,13 @@ class Llama:
         self.half_loaded |= weights.keys()
         self.version.advance()
         for name, weight in weights.items():
-            self.weights[name].copy_(weight)
+            self.store.named[name].copy_(weight)
+        self.store.reattach(weights)
         self.half_loaded -= weights.keys()
 
     def randomize(self, seed: int) -> None:
         """Weights that keep activations near unit size at any width."""
         generator = torch.Generator(self.device).manual_seed(seed)
-        for weight in self.weights.values():
+        for weight in self.store.named.values():
             mean, deviation = (1.0, 0.1) if weight.dim() == 1 else (0.0, weight.shape[1] ** -0.5)
             weight.normal_(mean, deviation, generator=generator)

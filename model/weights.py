@@ -1,6 +1,7 @@
 """A model's weights: how they lie in memory, which sets of them may be loaded, and how a trainer sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -39,17 +40,38 @@ class Fused(NamedTuple):
 class Store:
     """Weights are allocated once and then written in place, so that a captured CUDA graph outlives a reload."""
 
-    def __init__(self, config: LlamaConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self._config, self._device, self._dtype = config, device, dtype
+    def __init__(
+        self, config: LlamaConfig, device: torch.device, dtype: torch.dtype, tensors: Iterable[Tensor] = ()
+    ) -> None:
+        self._config, self._device, self._dtype, self._given = config, device, dtype, iter(tensors)
+        self.tensors: list[Tensor] = []  # the fused ones
+        self.first_memory: list[Tensor] = []  # see `_allocate`
         self.named: dict[str, Tensor] = {}  # by their names in a checkpoint; views of the fused tensors
-        self._parts: list[tuple[Tensor, list[str]]] = []  # each fused tensor, and the names that it stacks
+        self._names: list[list[str]] = []  # that each fused tensor stacks
         hidden, vocab = config.hidden_size, config.vocab_size
         embedding = self._allocate({EMBEDDING: vocab}, hidden)
         layers = [self._allocate_layer(index) for index in range(config.num_hidden_layers)]
         norm = self._allocate({"model.norm.weight": hidden})
         head = embedding if config.tie_word_embeddings else self._allocate({HEAD: vocab}, hidden)
         self.fused = Fused(embedding, layers, norm, head)
+        # What is handed out is other tensors on the same memory, so that pointing one elsewhere shows.
+        self._weights: dict[str, Tensor] = {}
         self._parameters: dict[str, Parameter] = {}
+
+    def __reduce__(self) -> tuple:
+        """A copy makes its views anew, since neither `pickle` nor a parameter's copy keeps memory shared."""
+        return Store, (self._config, self._device, self._dtype, self.tensors), self._parameters
+
+    def __setstate__(self, parameters: dict[str, Parameter]) -> None:
+        self._parameters = parameters
+        self.reattach(parameters)
+
+    @property
+    @torch.inference_mode(False)
+    def weights(self) -> Mapping[str, Tensor]:
+        """The same memory as `named`."""
+        self._weights = self._weights or {name: weight.detach() for name, weight in self.named.items()}
+        return MappingProxyType(self._weights)
 
     @property
     @torch.inference_mode(False)
@@ -61,10 +83,39 @@ class Store:
     def with_gradients(self) -> Fused:
         """`fused`, with its gradients led to `parameters`. Nothing is copied."""
         parameters = self.parameters
-        stacked = {id(fused): _Stack.apply(fused, *map(parameters.get, names)) for fused, names in self._parts}
+        stacked = {
+            id(fused): _Stack.apply(fused, *map(parameters.get, names))
+            for fused, names in zip(self.tensors, self._names)
+        }
         embedding, layers, norm, head = self.fused
         layers = [Layer._make([stacked.get(id(weight)) for weight in layer]) for layer in layers]
         return Fused(stacked[id(embedding)], layers, stacked[id(norm)], stacked[id(head)])
+
+    def find_loose(self) -> str | None:
+        """The name of a weight whose memory was taken away, or that was handed out and now has other memory."""
+        for fused, names in zip(self.tensors, self._names):
+            if fused.untyped_storage().nbytes() < fused.nbytes:
+                return names[0]
+        for name, tensor in *self._weights.items(), *self._parameters.items():
+            own = self.named[name]
+            if (tensor.dtype, tensor.device) != (own.dtype, own.device) or not tensor.is_set_to(own):
+                return name
+        return None
+
+    @torch.inference_mode(False)
+    def reattach(self, names: Iterable[str]) -> None:
+        """Point what was handed out under these names at the model's memory again."""
+        for name in names:
+            for handed_out in self._weights, self._parameters:
+                if name in handed_out:
+                    handed_out[name].data = self.named[name]
+
+    def locate(self) -> list[int]:
+        """The fused tensors' addresses. Memory that they have left is let go."""
+        addresses = [tensor.data_ptr() for tensor in self.tensors]
+        in_use = set(addresses)
+        self.first_memory = [memory for memory in self.first_memory if memory.data_ptr() in in_use]
+        return addresses
 
     def accept(self, weights: Mapping[str, Tensor], partial: bool = False) -> dict[str, Tensor]:
         """The weights under the names of `named`. They must be this model's, and unless `partial`, all of it."""
@@ -104,9 +155,17 @@ class Store:
 
     @torch.inference_mode(False)  # or torch would not count changes to it
     def _allocate(self, rows: dict[str, int], *columns: int) -> Tensor:
-        fused = torch.empty(sum(rows.values()), *columns, device=self._device, dtype=self._dtype)
+        fused = next(self._given, None)
+        if fused is None:
+            fused = torch.empty(sum(rows.values()), *columns, device=self._device, dtype=self._dtype)
+        if fused.is_cpu and not fused.is_shared():
+            # A multiprocessing queue moves a tensor to shared memory, on a thread of its own. A step may then be
+            # reading the old memory, so that has another owner.
+            self.first_memory.append(fused)
+            fused = torch.from_dlpack(fused)
         self.named.update(zip(rows, fused.split(list(rows.values()))))
-        self._parts.append((fused, list(rows)))
+        self.tensors.append(fused)
+        self._names.append(list(rows))
         return fused
 
 

@@ -1,21 +1,18 @@
 """The one batch that all of an engine's callers share: who may touch it when, and how it outlives an interrupt."""
 
+import contextlib
 import functools
-import inspect
-import logging
 import os
-import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from types import FrameType
 from typing import Any, TypeVar
 
-from prefixattn.cache import CachePolicy, PrefixCache
+from prefixattn.cache import Alert, CachePolicy, PrefixCache, Stats
+from prefixattn.cache.turns import Turns
 
 from .job import Job
 from .results import NotFiniteError, OnProgress, Progress
@@ -30,94 +27,106 @@ class RunningBatch:
     """Callers take turns, and a turn is at most one step. There is no thread of its own."""
 
     def __init__(self, runner: Runner, pages: int, policy: CachePolicy | None, max_step_tokens: int) -> None:
-        policy = policy or CachePolicy()
+        self._policy = policy = policy or CachePolicy()
         # Alerts arise in the middle of a step. They are delivered after the turn, so that they may call the engine.
-        self._alerts: deque[Any] = deque()
-        self._on_alert = policy.on_alert
+        self._alerts: deque[Alert] = deque()
         self.cache = PrefixCache(
             pages, runner.page_size, replace(policy, on_alert=policy.on_alert and self._alerts.append)
         )
         self.scheduler = Scheduler(runner, self.cache, max_step_tokens)
-        self._lock = threading.RLock()
+        self._turns = Turns("the engine", self.scheduler.catch_up, inner=self.cache.turns)
         self._queued: set[int] = set()  # the threads that want a turn
+        self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()
         _batches.add(self)
 
-    def turn(self, action: Callable[[], T]) -> T:
-        """Run `action` with the batch and the cache to itself, once they are sound."""
-        thread = threading.get_ident()
+    def turn(self, action: Callable[[], T], if_breaking_in: Callable[[], T] | None = None) -> T:
+        """Run `action` with the batch and the cache to itself, once they are sound. See `Turns.take`."""
+        thread, has_acted = threading.get_ident(), []
         if self._queued - {thread}:
             time.sleep(_GIVE_WAY_SECONDS)
-        self._queued.add(thread)
-        with self._lock:
+
+        def act() -> T:
             self._queued.discard(thread)
-            self.scheduler.catch_up()
-            result = action()
-        self._deliver_alerts()
+            has_acted.append(True)
+            return action()
+
+        self._queued.add(thread)
+        try:
+            result = self._turns.take(act, if_breaking_in)
+        finally:
+            self._queued.discard(thread)
+        while has_acted and self._alerts:
+            with contextlib.suppress(IndexError):  # another thread took it
+                self._policy.deliver(self._alerts.popleft())
         return result
 
     def advance(self, unless: Callable[[], bool]) -> None:
         """Run a step, unless another thread's step has meanwhile brought what the caller waits for."""
         self.turn(lambda: None if unless() else self.scheduler.step())
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
-        self.turn(lambda: self.scheduler.cancel(jobs))
+    def cancel(self, job: Job) -> None:
+        def cancel() -> None:
+            self.scheduler.cancel([job])
+
+        self.turn(cancel, if_breaking_in=lambda: self._turns.take_or_put_off(cancel))
+
+    def stats(self, tenant: str | None) -> Stats:
+        """The cache can answer at any time."""
+        ask = functools.partial(self.cache.stats, tenant=tenant)
+        return self.turn(ask, if_breaking_in=ask)
 
     def run(self, jobs: Sequence[Job], progress: OnProgress) -> None:
         """Wait until all have ended. Raises a job's error at once, unless its numbers were merely not finite."""
-        call, tally = _Call(inspect.currentframe()), Progress(0, sum(len(job.prompt) for job in jobs), 0, 0, len(jobs))
-        ended: deque[Job] = deque()
-        unended, is_wanted = set(jobs), call.is_running
+        call = _Call(self._wait(jobs, progress))
+        self._calls.add(call)
+        is_wanted = call.is_running  # one object, by which the scheduler knows the jobs of one call
         for job in jobs:
-            job.is_wanted, job.on_end = is_wanted, ended.append
+            job.is_wanted = is_wanted
         try:
-            self.scheduler.submit(jobs)
-            while unended:
-                self.advance(unless=lambda: bool(ended))
-                while ended:
-                    if (job := ended.popleft()) in unended:
-                        unended.remove(job)
-                        tally = tally.including(job)
-                        if isinstance(job.outcome, BaseException) and not isinstance(job.outcome, NotFiniteError):
-                            raise job.outcome
-                if progress:
-                    running = unended.intersection(self.scheduler.running.copy())
-                    progress(functools.reduce(Progress.including, running, tally))
+            next(call.waiting, None)
         except BaseException:
-            call.frame = None
-            self.turn(lambda: None)
+            self.turn(lambda: None, if_breaking_in=lambda: None)  # which cancels its jobs
             raise
-        finally:
-            call.frame = None
 
-    def _deliver_alerts(self) -> None:
-        while self._alerts and self._on_alert:
-            try:
-                alert = self._alerts.popleft()
-            except IndexError:  # another thread took it
-                return
-            try:
-                self._on_alert(alert)
-            except Exception:  # a broken alarm must not cost a request its result
-                logging.getLogger("prefixattn").exception("on_alert failed")
+    def _wait(self, jobs: Sequence[Job], progress: OnProgress) -> Generator[None, None, None]:
+        """A generator only so that `_Call` can ask Python whether it is running. It yields nothing."""
+        tally, unended = Progress(0, sum(len(job.prompt) for job in jobs), 0, 0, len(jobs)), set(jobs)
+        ended: deque[Job] = deque()
+        for job in jobs:
+            job.on_end = ended.append
+        self.turn(lambda: self.scheduler.submit(jobs))
+        while unended:
+            self.advance(unless=lambda: bool(ended))
+            while ended:
+                if (job := ended.popleft()) in unended:
+                    unended.remove(job)
+                    tally = tally.including(job)
+                    if isinstance(job.outcome, BaseException) and not isinstance(job.outcome, NotFiniteError):
+                        raise job.outcome
+            if progress:
+                running = unended.intersection(self.scheduler.running.copy())
+                progress(functools.reduce(Progress.including, running, tally))
+        yield from ()
 
 
 class _Call:
     """Tells whether a waiting call is still there, even if an interrupt or a fork kept it from saying goodbye."""
 
-    def __init__(self, frame: FrameType | None) -> None:
-        self.frame, self._thread = frame, threading.get_ident()
+    def __init__(self, waiting: Any) -> None:
+        self.waiting, self.thread, self.is_gone = waiting, threading.get_ident(), False
 
     def is_running(self) -> bool:
-        top = sys._current_frames().get(self._thread)
-        return top is not None and any(frame is self.frame for frame, _ in traceback.walk_stack(top))
+        return self.waiting.gi_running and not self.is_gone
 
 
-def _unlock_batches() -> None:
-    """In a forked child, where a thread that had the turn is gone. Its step is mended like an interrupted one."""
+def _forget_other_threads() -> None:
+    """In a forked child, which has only the thread that forked."""
     for batch in _batches:
-        batch._lock, batch._queued = threading.RLock(), set()
+        batch._queued.clear()
+        for call in batch._calls:
+            call.is_gone = call.thread != threading.get_ident()
 
 
 _batches: "weakref.WeakSet[RunningBatch]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_batches)
+    os.register_at_fork(after_in_child=_forget_other_threads)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -78,6 +78,9 @@ class Engine:
             self.runner.warm_up(max_step_tokens)
             if on_gpu and cuda_graphs:
                 self.runner.capture_graphs()
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("an engine cannot be copied or pickled: make another from a copy of engine.model")
 
     @classmethod
     def from_pretrained(
@@ -186,15 +189,16 @@ class Engine:
     ) -> list[Tensor]:
         """The bits of `score`'s `tempered_logprobs`, on the model's device and with gradients for `parameters`."""
         pairs = self._intake.pairs(prompts, continuations, ChatOptions(**chat))
+        self._batch.turn(lambda: None)  # refuses a call from inside a step, whose recording would swallow its launches
         return training.logprobs(self.model, pairs, Sampling(temperature).temperature or 1.0)
 
     def parameters(self) -> Iterator[Parameter]:
         """For an optimizer. They are the memory that the engine runs on."""
-        return iter(self.model.store.parameters.values())
+        return iter(self.model.parameters.values())
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Under their names in a checkpoint."""
-        return iter(self.model.store.parameters.items())
+        return iter(self.model.parameters.items())
 
     def encode(self, prompt: Prompt, **chat: Any) -> list[int]:
         """The token ids that `generate` would make of a prompt."""
@@ -233,7 +237,7 @@ class Engine:
 
     def stats(self, tenant: str | None = None) -> Stats:
         """One tenant's running totals and recent hit rate."""
-        return self._batch.turn(lambda: self.cache.stats(tenant=tenant))
+        return self._batch.stats(tenant)
 
     def drop_tenant(self, tenant: str | None) -> None:
         """Cancel a tenant's requests, remove its prefixes and statistics, and zero every page that holds its keys."""
@@ -259,7 +263,7 @@ class Engine:
         self._batch.turn(load)
 
     def weights_changed(self) -> None:
-        """Report a write that torch cannot see, such as one through `.data`. All engines on the model then miss."""
+        """Fail the running requests of all engines on the model at once, and empty their caches."""
         self.model.version.advance()
 
     def _options(self, given: dict[str, Any]) -> Options:

@@ -40,8 +40,8 @@ class Request:
         return self._make_result(self._job)
 
     def cancel(self) -> None:
-        """End it now, and free its pages. What it has produced so far is its result."""
-        self._batch.cancel([self._job])
+        """End it and free its pages: now, or from inside a step as that ends. What it has produced is its result."""
+        self._batch.cancel(self._job)
 
     def _tokens(self) -> Iterator[NewToken]:
         job = self._job

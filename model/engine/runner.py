@@ -59,6 +59,8 @@ class Runner:
         self._caches = [(k_cache, v_cache) for k_cache, v_cache in self.kv]
         self._max_pages = min(pages, cdiv(config.max_position_embeddings, page_size))
         self._graphs: dict[int, Graph] = {}
+        # Graphs hold the weights' addresses, so the runner holds that memory until it has dropped them.
+        self._addresses, self._memory = model.store.locate(), model.store.first_memory
         self._on_cpu_kernels = resolve(model.backend, model.device) == "cpu"
 
     @torch.inference_mode()
@@ -67,6 +69,8 @@ class Runner:
 
         The next call may overwrite them. Nothing here waits for the device.
         """
+        if self.model.version.is_watched:
+            self._follow_weights()
         step = self._pack(chunks)
         graph = self._graph(step.inputs.shape[1])
         if graph is None:
@@ -92,6 +96,15 @@ class Runner:
         """The largest goes first, so that the others fit in the memory that it leaves."""
         pool = GraphPool(self.kv.device)
         self._graphs = {size: self._capture(size, pool) for size in reversed(GRAPH_SIZES)}
+
+    def _follow_weights(self) -> None:
+        """They move when they are put in shared memory, for one."""
+        if (addresses := self.model.store.locate()) != self._addresses:
+            if self._graphs and not self._on_cpu_kernels:
+                self.capture_graphs()
+            else:
+                self._graphs = {}
+            self._addresses, self._memory = addresses, self.model.store.first_memory
 
     def _run_eagerly(self, step: Step) -> Tensor:
         token_ids, positions, slots = step.inputs.to(self.kv.device, non_blocking=True)

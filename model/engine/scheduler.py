@@ -20,26 +20,37 @@ class Scheduler:
         self._runner, self._cache, self.max_step_tokens = runner, cache, max_step_tokens
         self._arrivals: deque[Sequence[Job]] = deque()
         self._jobs: dict[Job, None] = {}  # those that have not ended, oldest first
-        self._owners: dict[Callable[[], bool], set[Job]] = {}  # the same, by their `is_wanted`
         self._waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self._pool_is_busy = False  # until a running job ends
         self._others_leases: set[Lease] | None = None  # the mark: those of the cache's leases that are not ours
         self._version = runner.model.version.current  # of the weights that made the cached keys
+        self._has_unchecked_steps = False  # since the last look at the weights
 
     def submit(self, jobs: Sequence[Job]) -> None:
         self._arrivals.append(jobs)
 
     def catch_up(self) -> None:
         """Each turn starts with this."""
-        if self._others_leases is not None:
+        version, was_interrupted = self._runner.model.version, self._others_leases is not None
+        # After a change that was seen, the next one that is not must be measured from the new weights.
+        if self._arrivals or was_interrupted or (self._jobs and version.current != self._version):
+            self._look_at_weights()
+        if was_interrupted:
             self._rebuild()
         if self._arrivals:
             self._change(self._admit)
-        if unwanted := [job for is_wanted, jobs in self._owners.items() if not is_wanted() for job in jobs]:
-            self.cancel(unwanted)
-        if self._runner.model.version.current != self._version:
+        if version.current != self._version:
             self.forget_weights()
+        self._drop_unwanted()
+
+    def _drop_unwanted(self) -> None:
+        """A waiting job holds nothing, so it is asked only at the head of the queue."""
+        if unwanted := [job for job in self.running if not job.is_wanted()]:
+            self.cancel(unwanted)
+        while self._waiting and ((job := self._waiting[0]).outcome is not None or not job.is_wanted()):
+            self.cancel([job])
+            self._waiting.popleft()
 
     def forget_weights(self) -> None:
         """Empty the cache, and fail the jobs that have started."""
@@ -49,6 +60,11 @@ class Scheduler:
         self._version = version
 
     def cancel(self, jobs: Iterable[Job], error: Exception | None = None) -> None:
+        """A job that met a change of the weights fails instead."""
+        jobs = [job for job in jobs if job.outcome is None]
+        if not error and any(job.lease for job in jobs) and self._find_changed_weights():
+            self.forget_weights()
+
         def abandon_all() -> None:
             for job in jobs:
                 if job.outcome is None:
@@ -60,8 +76,18 @@ class Scheduler:
         return [job for job in self._jobs if job.tenant == tenant]
 
     def step(self) -> None:
-        self._runner.model.check_loaded()
+        self._runner.model.check_usable()
         self._change(self._step)
+
+    def _look_at_weights(self) -> None:
+        self._runner.model.version.look_for_unseen_changes()
+        self._has_unchecked_steps = False
+
+    def _find_changed_weights(self) -> bool:
+        """Before a job ends: whether its steps may have had other weights than the cached keys."""
+        if self._has_unchecked_steps:
+            self._look_at_weights()
+        return self._runner.model.version.current != self._version
 
     def _change(self, action: Callable[[], object]) -> None:
         self._others_leases = self._cache.leases - {job.lease for job in self.running}
@@ -73,44 +99,41 @@ class Scheduler:
             for job in self._arrivals[0]:
                 if job.outcome is None and job not in self._jobs:
                     self._jobs[job] = None
-                    self._enqueue(job)
+                    self._waiting.append(job)
             self._arrivals.popleft()
-
-    def _enqueue(self, job: Job) -> None:
-        self._waiting.append(job)
-        self._owners.setdefault(job.is_wanted, set()).add(job)
 
     def _rebuild(self) -> None:
         """Jobs start again, and compute again what they had not published. That gives the same bits."""
         for job in list(self._jobs):
             if job.outcome is not None:
                 self._end(job, job.outcome)
-            elif job.lease and job.is_done:
+            elif job.lease and job.is_done and not self._find_changed_weights():
                 self._finish(job)
             elif not job.is_wanted():
                 self._abandon(job)
         # The cache's own list is asked, since an interrupt can come before a new lease has reached its job.
         for lease in self._cache.leases - (self._others_leases or set()):
             lease.release()
-        self._waiting, self.running, self._owners, self._pool_is_busy = deque(), [], {}, False
-        for job in self._jobs:
-            self._enqueue(job)
+        self._waiting, self.running, self._pool_is_busy = deque(self._jobs), [], False
         self._others_leases = None
 
     def _step(self) -> None:
         if not (chunks := self._schedule()):
             return
+        self._has_unchecked_steps = True
         hidden = self._runner.run(list(chunks.values()))
         if self._runner.model.version.current != self._version:
-            return  # the next turn fails them
+            return self.forget_weights()
         failed = accept_tokens(self._runner.model, chunks, hidden)
+        for job, chunk in chunks.items():
+            job.computed += len(chunk.tokens) * (job not in failed)
+        if (failed or any(job.is_done for job in chunks)) and self._find_changed_weights():
+            return self.forget_weights()
         for job, chunk in chunks.items():
             if job in failed:
                 cause = f"the weights are not, or the model overflows {self._runner.model.dtype}"
                 self._abandon(job, NotFiniteError(f"the logits are not finite: {cause}"))
-                continue
-            job.computed += len(chunk.tokens)
-            if job.is_done:
+            elif job.is_done:
                 self._finish(job)
             elif chunk.start < len(job.prompt):
                 job.lease.publish(min(job.computed, len(job.prompt)))
@@ -130,6 +153,8 @@ class Scheduler:
         put_off: list[Job] = []
         while self._waiting and budget and not self._pool_is_busy and len(chunks) + len(put_off) < MAX_REQUESTS:
             job = self._waiting.popleft()
+            if job.outcome is None and not job.is_wanted():
+                self._abandon(job)
             if job.outcome is None and not _follows(job, openings) and self._start(job):
                 chunks[job] = job.next_chunk(budget)
                 budget -= len(chunks[job].tokens)
@@ -187,9 +212,6 @@ class Scheduler:
         job.on_end(job)
         if job in self.running:
             self.running.remove(job)
-        self._owners.get(job.is_wanted, set()).discard(job)
-        if not self._owners.get(job.is_wanted):
-            self._owners.pop(job.is_wanted, None)
         self._pool_is_busy = False
         self._jobs.pop(job, None)
 
@@ -201,8 +223,4 @@ def _follows(job: Job, openings: list[tuple[str | None, bytes]]) -> bool:
 
 def _usage(job: Job) -> Usage:
     """As far as it got."""
-    if not job.lease:
-        return Usage(0, 0)
-    done, whole = min(max(job.computed, job.lease.cached), len(job.prompt)), job.lease.usage
-    written = max(whole.cache_write_tokens - (whole.prompt_tokens - done), 0)
-    return Usage(done, whole.cached_tokens, written, len(job.new))
+    return job.lease.usage_so_far(job.computed, len(job.new)) if job.lease else Usage(0, 0)

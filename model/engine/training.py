@@ -14,7 +14,8 @@ from ..prompts import Tokens
 
 def logprobs(model: Llama, pairs: Sequence[tuple[Tokens, Tokens]], temperature: float) -> list[Tensor]:
     """For each prompt and continuation, float32 `[continuation]` on the model's device."""
-    model.check_loaded()
+    model.version.look_for_loose_weights()
+    model.check_usable()
     weights = model.store.with_gradients()
     results: list[Tensor] = []
     for first in range(0, len(pairs), MAX_REQUESTS):

@@ -1,4 +1,4 @@
-"""Changed weights, overflows, cancelled requests and forks never give a wrong result or lose a right one."""
+"""Overflows, cancelled requests and forks never give a wrong result or lose a right one."""
 
 import subprocess
 import sys
@@ -10,61 +10,9 @@ import torch
 from tiny_llama import ask, assert_idle, assert_same_bits, cold, make_engine, tokens
 
 from prefixattn.cache import Usage
-from prefixattn.model import Engine, NotFiniteError
+from prefixattn.model import NotFiniteError
 
 PROMPT, NAME = tokens(40), "model.layers.0.self_attn.v_proj.weight"
-
-
-def step(optimizer, **options):
-    def change(engine):
-        parameter = torch.nn.Parameter(engine.model.weights[NAME])
-        parameter.grad = torch.ones_like(parameter)
-        optimizer([parameter], lr=0.1, **options).step()
-
-    return change
-
-
-def through_data(engine):
-    engine.model.weights[NAME].data.mul_(2)
-    engine.weights_changed()
-
-
-CHANGES = {
-    "in place": lambda engine: engine.model.weights[NAME].mul_(2),
-    "in inference mode": torch.inference_mode()(lambda engine: engine.model.weights[NAME][3].fill_(1)),
-    "load_weights": lambda engine: engine.load_weights(make_engine(seed=1).model.weights),
-    "SGD": step(torch.optim.SGD),
-    "fused AdamW": step(torch.optim.AdamW, fused=True),
-    "through .data": through_data,
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_of_weights_is_a_miss_in_every_engine_on_the_model(change):
-    with torch.inference_mode():
-        first = make_engine()
-    engines = first, Engine(first.model, cache_tokens=256)
-    before, _ = (ask(engine, PROMPT) for engine in engines)
-    change(first)
-    expected = ask(Engine(first.model, cache_tokens=256), PROMPT)
-    assert not torch.equal(expected.logits, before.logits)
-    for engine in engines:
-        assert_same_bits(result := ask(engine, PROMPT), expected)
-        assert result.miss.reason == "cleared" and ask(engine, PROMPT).usage.cached_tokens == 39
-
-
-def test_another_models_optimizer_clears_nothing():
-    engine = make_engine()
-    ask(engine, PROMPT)
-    CHANGES["fused AdamW"](make_engine())
-    assert ask(engine, PROMPT).usage.cached_tokens == 39
-
-
-def test_a_change_of_weights_fails_the_running_requests():
-    engine = make_engine(max_step_tokens=16)
-    with pytest.raises(RuntimeError, match="weights changed"):
-        ask(engine, PROMPT, progress=lambda _: CHANGES["in place"](engine))
-    assert ask(engine, PROMPT).usage.cached_tokens == 0
 
 
 @pytest.mark.parametrize("length", [16, 21, 40], ids=["ends a chunk", "in a later chunk", "ends the prompt"])

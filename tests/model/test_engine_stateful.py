@@ -1,4 +1,4 @@
-"""Random requests, expiries, pins, interrupts, overflows and new weights, on a pool that is nearly always full."""
+"""Random requests, expiries, pins, interrupts, calls that break in and changes of weights, on a nearly full pool."""
 
 import contextlib
 import functools
@@ -133,6 +133,35 @@ class EngineMachine(RuleBasedStateMachine):
         with self.perhaps_failing(None):
             trace_lines(lambda: self.engine.generate(texts, NEW_TOKENS, owners), ["cache", "model"], [line])
 
+    @rule(
+        batch=st.lists(st.tuples(prompts, tenants), min_size=2, max_size=3),
+        line=st.integers(0, 1200),
+        method=st.sampled_from(["cancel", "stats", "drop_tenant"]),
+    )
+    def break_in(self, batch, line, method):
+        """The first of the batch is a stream, which is abandoned."""
+        (prompt, tenant), *others = batch
+        self.send(batch)
+        stream, (texts, owners), results = self.engine.submit(prompt, NEW_TOKENS, tenant), zip(*others), []
+
+        def call():
+            if method == "cancel":
+                stream.cancel()
+            elif method == "stats":
+                self.engine.stats(tenant)
+            elif self.engine._batch._turns._is_taken():
+                with pytest.raises(RuntimeError, match="in the middle of another call"):
+                    self.engine.drop_tenant(tenant)
+
+        def generate():
+            results.extend(self.engine.generate(texts, NEW_TOKENS, owners, return_logits=True))
+
+        with self.perhaps_failing(None):
+            trace_lines(generate, ["cache", "model"], [line], call)
+        stream.cancel()
+        for text, result in zip(texts, results):
+            assert_same_bits(result, expected(text, self.seed))
+
     @rule(prompt=prompts, tenant=tenants)
     def overflow(self, prompt, tenant):
         """Beside a good request with the same prompt."""
@@ -144,18 +173,31 @@ class EngineMachine(RuleBasedStateMachine):
                 assert_same_bits(failure.results[1], expected(prompt, self.seed))
                 raise
 
-    @rule(in_place=st.booleans())
-    def change_weights(self, in_place):
+    @rule(how=st.sampled_from(["load", "in place", "unseen", "rebind"]), next_call=st.tuples(prompts, tenants))
+    def change_weights(self, how, next_call):
         self.seed = 1 - self.seed
         weights = with_an_infinite_token(make_engine(seed=self.seed)).model.weights
-        if in_place:
-            for name, weight in self.engine.model.weights.items():
-                weight.copy_(weights[name])
-        else:
+        for name, parameter in self.engine.named_parameters():
+            if how == "in place":
+                parameter.detach().copy_(weights[name])
+            elif how == "unseen":
+                parameter.data.copy_(weights[name])
+            elif how == "rebind":
+                parameter.data = weights[name]
+        if how == "rebind":
+            with pytest.raises(RuntimeError, match=r"model\.\S+ no longer lies in the memory"):
+                self.engine.generate([next_call[0]], 1, "another")
+        if how in ("load", "rebind"):
             self.engine.load_weights(weights)
         for tenant in TENANTS:
             # Nothing can hit any more, but a tenant that has been here may be told that the cache was cleared.
             self.sent[tenant], self.pins[tenant] = [()] if self.sent[tenant] else [], {}
+        self.generate([next_call], None)
+
+    @rule(index=st.integers(0, 20))
+    def move_a_weight(self, index):
+        parameters = list(self.engine.parameters())
+        parameters[index % len(parameters)].share_memory_()
 
     @invariant()
     def only_pins_hold_pages(self):

@@ -77,3 +77,11 @@ def test_no_prompts_give_no_logprobs_and_bad_ones_are_named():
         engine.logprobs([[1]], [[97]])
     with pytest.raises(ValueError, match="temperature"):
         engine.logprobs([[1]], [[2]], -1)
+
+
+def test_a_repeated_tokens_gradients_are_not_summed_in_16_bits():
+    engine = make_engine()
+    weights = engine.model.store.with_gradients()
+    ids = torch.zeros(600, dtype=torch.int64, device=engine.model.device)
+    engine.model.embed(ids, ids, weights)[0].sum().backward()
+    assert (next(engine.parameters()).grad[0] == 600).all()
