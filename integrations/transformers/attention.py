@@ -24,7 +24,7 @@ def register() -> None:
     """Make the name known to transformers. It changes no model that does not ask for it."""
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-    AttentionInterface.register(NAME, _attend)
+    AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, make_mask)
     choose = vars(PreTrainedModel)[_CHOOSER]
     if not isinstance(choose, functools.partialmethod):
@@ -48,7 +48,7 @@ def _reads_the_name(model_class: type) -> bool:
     return any(re.fullmatch(r"create_\w+_mask|\w+_ATTENTION_CLASSES", name) for name in names)
 
 
-def _attend(
+def attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,

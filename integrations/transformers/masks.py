@@ -58,11 +58,11 @@ class Lengths:
         return replace(self, cu_seqlens_q=starts, seqused_k=keys, is_real=is_real, order=order, shape=shape)
 
 
-def require(condition: Tensor | bool, problem: str) -> None:
+def require(condition: Tensor | bool, problem: str, remedy: str = 'use attn_implementation="sdpa" or "eager"') -> None:
     """Waits for the device, except in a graph, where it cannot."""
     from transformers.utils.import_utils import is_tracing
 
-    message = f'prefixattn cannot express {problem}; use attn_implementation="sdpa" or "eager"'
+    message = f"prefixattn cannot express {problem}; {remedy}"
     if isinstance(condition, Tensor) and is_tracing(condition):
         assert_on_device(condition, message)
     elif not condition:

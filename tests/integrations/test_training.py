@@ -148,7 +148,7 @@ def test_make_exact_refuses_by_name(family, settings, named):
 def test_a_foreign_module_is_refused_and_nothing_changes():
     model = make_model("llama")
     model.model.layers[1].mlp.up_proj = torch.nn.Sequential(model.model.layers[1].mlp.up_proj)
-    with pytest.raises(NotImplementedError, match=r"layers\.1\.mlp\.up_proj, which is a Sequential"):
+    with pytest.raises(NotImplementedError, match=r"layers\.1\.mlp\.up_proj, which is torch's Sequential"):
         make_exact(model)
     assert not any("forward" in vars(module) for module in model.modules())
 
@@ -158,3 +158,96 @@ def test_a_forward_that_someone_else_replaced_is_refused():
     model.lm_head.forward = lambda x: x
     with pytest.raises(NotImplementedError, match="lm_head, whose forward was replaced"):
         make_exact(model)
+
+
+def exact_llama(device="cpu", dtype=torch.bfloat16, **settings):
+    return make_exact(make_model("llama", device, dtype=dtype, **settings))
+
+
+class Lora(torch.nn.Module):
+    def __init__(self, base_layer):
+        super().__init__()
+        self.base_layer = base_layer
+
+    def forward(self, x, **options):
+        return self.base_layer(x, **options)
+
+
+def add_lora(model):
+    model.model.layers[1].mlp.up_proj = Lora(model.model.layers[1].mlp.up_proj)
+
+
+def replace_a_forward(model):
+    model.model.norm.forward = lambda x: x
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (add_lora, r"layers\.1\.mlp\.up_proj, which is test_training's Lora"),
+        (replace_a_forward, r"model\.norm was changed after make_exact"),
+        (lambda model: model.set_output_embeddings(torch.nn.Linear(32, 64).bfloat16()), "lm_head was changed"),
+        (lambda model: model.set_attn_implementation("sdpa"), "attn_implementation='sdpa'"),
+    ],
+)
+def test_a_later_change_is_refused_when_the_model_runs(change, named):
+    model, ids = exact_llama(), torch.arange(5)[None]
+    model(ids)
+    change(model)
+    for run in model, model.model, model.forward:
+        with pytest.raises(NotImplementedError, match=named):
+            run(ids)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_is_refused_when_the_model_runs(dtype, device):
+    model = exact_llama(device, dtype)
+    with torch.autocast(device.type, torch.bfloat16), pytest.raises(NotImplementedError, match="under autocast"):
+        model(torch.arange(5, device=device)[None])
+
+
+def test_casting_before_or_after_gives_the_bits_of_a_model_made_in_that_dtype():
+    made, ids = exact_llama(), torch.randint(64, (1, 400))
+    for convert in lambda model: make_exact(model).bfloat16(), lambda model: make_exact(model.bfloat16()):
+        wide = make_model("llama")
+        wide.load_state_dict(made.state_dict())
+        assert_same_bits(convert(wide)(ids).logits, made(ids).logits)
+
+
+def test_positions_follow_from_the_mask(device):
+    model, inputs = exact_llama(device), batch(40, (0, 40), (23, 40), (4, 30), device=device)
+    ids, mask = inputs.values()
+    cache = DynamicCache(config=model.config)
+    with torch.no_grad():
+        steps = [with_cache(model, ids[:, a:b], cache, attention_mask=mask[:, :b]).logits for a, b in ((0, 9), (9, 40))]
+    for logits in model(**inputs).logits, model.lm_head(model.model(ids, mask)[0]), torch.cat(steps, 1):
+        for row, real in enumerate(mask.bool()):
+            assert_same_bits(logits[row, real], model(ids[row, real][None]).logits[0])
+
+
+def test_packed_documents_are_kept_apart_or_refused(device):
+    model, ids = exact_llama(device), torch.randint(64, (1, 5), device=device)
+    packed = {"position_ids": torch.tensor([[0, 1, 2, 0, 1]], device=device)}
+    assert_same_bits(model(ids, **packed, use_cache=False).logits[:, 3:], model(ids[:, 3:]).logits)
+    for options in {}, {"use_cache": True}, {"use_cache": False, "attention_mask": torch.ones_like(ids)}:
+        with pytest.raises(NotImplementedError, match="use_cache=False and no attention_mask"):
+            model(ids, **packed, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_inductor_gives_the_eager_bits_and_still_refuses_a_change(dtype, device):
+    if dtype == torch.float32 and device.type == "cuda":
+        pytest.skip("a GPU has no float32 backward")
+    torch.compiler.reset()
+    model = exact_llama(device, dtype, attention_bias=True, mlp_bias=True)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_()
+    compiled, inputs = torch.compile(model, fullgraph=True), batch(40, (0, 40), (23, 40), device=device)
+    logits = compiled(**inputs, use_cache=False).logits
+    assert_same_bits(logits, model(**inputs).logits)
+    logits.sum().backward()
+    add_lora(model)
+    with pytest.raises(Exception, match="Lora"):
+        compiled(**inputs, use_cache=False)
