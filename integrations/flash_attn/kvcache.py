@@ -7,6 +7,7 @@ from torch import Tensor
 
 from prefixattn.ops import write_kv
 from prefixattn.ops.backends import host_sees
+from prefixattn.ops.checks.assertions import assert_on_device
 from prefixattn.ops.checks.batch import INT32, check_pages, check_pool, read_batch
 from prefixattn.ops.checks.tensors import FLOATS, FP8, check_tensor
 
@@ -84,7 +85,10 @@ def _append(call: Arguments, cache: _Cache, used: Tensor, keys: Keys, queries: t
     check_tensor("v", v, k.shape, FLOATS)
     k, new_starts = _packed("k", k, "cu_seqlens_k_new", call.cu_seqlens_k_new, len(used))
     counts = new_starts.diff()
-    check_range("cache_seqlens", used, 0, cache.slots - counts, f"leave room for k in a request's {cache.slots} slots")
+    most, meaning = cache.slots - counts, f"leave room for k in a request's {cache.slots} slots"
+    check_range("cache_seqlens", used, 0, most, meaning)
+    if not host_sees(used.device):  # or a token would be lost in silence
+        assert_on_device(((used >= 0) & (used <= most)).all(), f"cache_seqlens must {meaning}")
     keys = keys._replace(seqused_k=keys.seqused_k + counts)
     # What attention would refuse must be refused before the cache changes. With no queries, it only checks.
     attend(rows[:0], torch.zeros_like(starts), keys, **options)

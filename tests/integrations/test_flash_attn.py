@@ -275,6 +275,14 @@ def test_a_token_with_no_room_goes_nowhere_when_the_host_cannot_check():
     assert kvcache._slot_mapping(starts, 6, cached, int32([[3, 1], [0, 2]]), 4).tolist() == [6, 7, -1, -1, 0, -1]
 
 
+@pytest.mark.pretend
+def test_a_token_with_no_room_fails_an_assertion_on_a_gpu(randn, device):
+    q, cache = randn(1, 2, 2), randn(1, 8, 2)
+    with pytest.raises(RuntimeError, match="cache_seqlens must leave room for k"):
+        flash_attn_with_kvcache(q, cache, cache.clone(), q, q, cache_seqlens=int32([7], device))
+        torch.cuda.synchronize(device)
+
+
 @pytest.mark.gpu
 def test_neither_call_waits_for_the_device(randn, device):
     q, cache, slopes = randn(6, 2), randn(4, 8, 2), torch.ones(3, 2, device=device)
