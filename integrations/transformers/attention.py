@@ -12,7 +12,7 @@ from torch import Tensor
 
 from prefixattn.ops import paged_attention, varlen_attention
 
-from .masks import Lengths, make_mask, measure, require
+from .masks import Lengths, make_mask, measure, refuse_restarts, require
 
 NAME = "prefixattn"
 _CHOOSER = "get_correct_attn_implementation"
@@ -87,6 +87,8 @@ def attend(
             shape[1] == shape[2] and (mask.seqused_k.sum() == len(q)), "cu_seq_lens_q beside padding or cached tokens"
         )
         mask = replace(mask, cu_seqlens_q=starts.int(), is_packed=True, order=None)
+    if not mask.is_packed and mask.causal and getattr(module, "layer_idx", None) == 0:
+        refuse_restarts(kwargs.get("position_ids"), mask)
     if mask.is_packed or (torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))):
         require(softcap is None and s_aux is None, "a soft cap or sinks, with gradients or packed sequences")
         return _attend_packed(mask, q, key, value, scaling), None

@@ -13,7 +13,7 @@ from prefixattn.ops.checks.tensors import FLOATS
 
 from . import forwards
 from .attention import NAME, register
-from .masks import require
+from .masks import HOW_TO_PACK, require
 
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _STATIC_ROPES = "default", "linear", "llama3", "yarn"  # the others depend on the length of the batch
@@ -123,8 +123,7 @@ def _refuse_packed(positions: Tensor, is_real: Tensor | None) -> None:
     is_break = positions.diff() != 1
     if is_real is not None:
         is_break = is_break & (is_real[:, 1:] & is_real[:, :-1]).to(positions.device)
-    remedy = "to pack documents, pass use_cache=False and no attention_mask"
-    require(~is_break.any(), "position_ids that jump, beside a cache or a mask", remedy)
+    require(~is_break.any(), "position_ids that jump, beside a cache or a mask", HOW_TO_PACK)
 
 
 def _check_still_exact(model: Any) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from prefixattn.ops.checks.assertions import assert_on_device
 from prefixattn.ops.checks.limits import MAX_REQUESTS
 
+HOW_TO_PACK = "to pack documents, pass use_cache=False and no attention_mask"
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -58,15 +60,30 @@ class Lengths:
         return replace(self, cu_seqlens_q=starts, seqused_k=keys, is_real=is_real, order=order, shape=shape)
 
 
-def require(condition: Tensor | bool, problem: str, remedy: str = 'use attn_implementation="sdpa" or "eager"') -> None:
-    """Waits for the device, except in a graph, where it cannot."""
+def require(
+    condition: Tensor | bool,
+    problem: str,
+    remedy: str = 'use attn_implementation="sdpa" or "eager"',
+    may_wait: bool = True,
+) -> None:
+    """Waits for the device if it may, except in a graph, where it cannot."""
     from transformers.utils.import_utils import is_tracing
 
     message = f"prefixattn cannot express {problem}; {remedy}"
-    if isinstance(condition, Tensor) and is_tracing(condition):
+    if isinstance(condition, Tensor) and (is_tracing(condition) or not (may_wait or condition.is_cpu)):
         assert_on_device(condition, message)
     elif not condition:
         raise NotImplementedError(message)
+
+
+def refuse_restarts(positions: Tensor | None, mask: Lengths) -> None:
+    """Beside a cache or a mask transformers does not look for packed documents, which would then see each other."""
+    if positions is None or positions.ndim != 2 or positions.shape[1] != mask.shape[1] or mask.shape[1] < 3:
+        return
+    restarts = (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1)  # zeros alone may be padding
+    if mask.is_real is not None:
+        restarts = restarts.to(mask.is_real.device) & mask.is_real[:, 1:-1] & mask.is_real[:, :-2]
+    require(~restarts.any(), "position_ids that start again, beside a cache or a mask", HOW_TO_PACK, may_wait=False)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -81,6 +81,16 @@ def test_packed_sequences_do_not_see_each_other(with_lengths):
     assert_close(parameter_gradients(model, **inputs), apart)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"use_cache": False, "attention_mask": torch.ones(1, 5)}], ids=["cache", "mask"]
+)
+def test_packed_sequences_that_transformers_would_join_are_refused(options):
+    model, ids = make_model("mistral"), torch.randint(64, (1, 5))
+    model(ids, position_ids=torch.tensor([[0, 1, 7, 0, 0]]), **options)
+    with pytest.raises(NotImplementedError, match="use_cache=False and no attention_mask"):
+        model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1]]), **options)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=on_cpu)], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_exact_model_has_one_set_of_logits(family, dtype, device):
