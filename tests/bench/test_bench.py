@@ -295,6 +295,7 @@ def test_help_imports_no_torch():
     assert "--trace" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_pytest_benchmark_gets_the_times_of_the_rounds(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would switch pytest-benchmark off
     arguments = " ".join([*TINY_SHAPE, "--out", "out", "--skip", "sdpa"])

@@ -4,7 +4,7 @@ import copy
 import random
 
 import pytest
-from interrupts import first_and_last_visits, trace_lines
+from interrupts import EVERY, first_and_last_visits, trace_lines
 
 from prefixattn.cache import CachePolicy, PrefixCache
 
@@ -108,8 +108,9 @@ def test_a_rebuild_may_be_interrupted_too(seed):
     assert rebuilds > 10
 
 
+@EVERY
 @pytest.mark.parametrize("call", ["release", "cancel", "stats", "acquire", "lookup", "expire", "publish"])
-def test_a_call_at_any_line_of_another_is_served_or_refused_and_spoils_nothing(call):
+def test_a_call_at_any_line_of_another_is_served_or_refused_and_spoils_nothing(call, every):
     def make_server():
         server = Server(17)
         server.write(spare := server.start("e", [9] * 5), 2)
@@ -129,7 +130,7 @@ def test_a_call_at_any_line_of_another_is_served_or_refused_and_spoils_nothing(c
             refusals.append(error)
 
     answers, refusals, lines = [], [], trace_lines(make_server()[0].work, ["cache"])
-    for number in first_and_last_visits(lines):
+    for number in first_and_last_visits(lines)[::every]:
         server, lease = make_server()
         trace_lines(server.work, ["cache"], [number], break_in)
         assert (lease in server.cache.leases) == (call not in ("release", "cancel"))

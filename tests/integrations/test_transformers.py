@@ -234,6 +234,7 @@ def compilations_while_generating():
 
 
 @pytest.mark.compiler
+@pytest.mark.slow
 def test_a_growing_cache_compiles_nothing_new():
     first, *later = compilations_while_generating()
     assert first > 0

@@ -44,7 +44,11 @@ def tile_loops(sass):
 
 @pytest.mark.parametrize(
     ("format", "options"),
-    [(Format(), {}), (Format(dim=64, dtype=torch.float16), EVERY_OPTION), (Format(dim=256), {})],
+    [
+        (Format(), {}),
+        pytest.param(Format(dim=64, dtype=torch.float16), EVERY_OPTION, marks=pytest.mark.slow),
+        pytest.param(Format(dim=256), {}, marks=pytest.mark.slow),
+    ],
     ids=["usual", "every option", "dim 256"],
 )
 def test_the_hopper_kernel_has_a_clean_inner_loop(format, options):
@@ -82,7 +86,7 @@ def count_compilations(backend):
     return counts
 
 
-@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=pytest.mark.slow), "triton"])
 def test_nothing_recompiles_after_the_first_call(backend):
     counts = count_compilations(backend)
     assert counts == [counts[0]] * 7 + [counts[7]] * 7 and counts[0] > 0

@@ -64,9 +64,9 @@ def case(name, capability, format, options=None, dense=False, marks=()):
     ("capability", "format", "dense", "options"),
     [
         case("dim 128", 90, Format(4, 1, 128, 16)),
-        case("every option", 90, Format(6, 2, 64, 8, torch.float16), EVERY_OPTION),
-        case("dim 256", 90, Format(4, 1, 256, 128)),
-        case("FP8", 90, Format(8, 2, 64, fp8=True), SCALES),
+        case("every option", 90, Format(6, 2, 64, 8, torch.float16), EVERY_OPTION, marks=pytest.mark.slow),
+        case("dim 256", 90, Format(4, 1, 256, 128), marks=pytest.mark.slow),
+        case("FP8", 90, Format(8, 2, 64, fp8=True), SCALES, marks=pytest.mark.slow),
         case("FP8, not causal", 89, Format(8, 2, 64, fp8=True), {"causal": False, **SCALES}),
         case("dim 40", 80, Format(3, 1, 40, 5)),
         case("dense", 90, Format(4, 2, 64), {"window": 600}, dense=True, marks=pytest.mark.sweep),

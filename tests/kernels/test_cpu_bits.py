@@ -54,6 +54,7 @@ def test_the_callers_floating_point_mode_changes_no_bit_and_is_kept():
         assert (x[0, 0] * weight[0, 0]).view(torch.int32) == (0 if flush else 512)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", X86_TARGETS)
 def test_code_for_another_instruction_set_reproduces_the_digests(name):
     features, torch_capability = X86_TARGETS[name]

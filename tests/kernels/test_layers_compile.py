@@ -43,7 +43,7 @@ def compile_llama_3_8b_layers(capability):
     return reports[:warm], reports[warm:]
 
 
-@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("capability", [86, pytest.param(90, marks=pytest.mark.slow)])
 def test_kernels_compile_cleanly_and_only_during_warm_up(capability):
     warm_up, later = compile_llama_3_8b_layers(capability)
     assert len(warm_up) > len(TILES) + 5
@@ -67,7 +67,7 @@ def compile_engine(capability):
     return names[:warm], names[warm:]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_an_engine_compiles_nothing_after_its_warm_up(capability):
     warm_up, later = compile_engine(capability)
     assert {"attend", "write", "_matmul_kernel", "_log_softmax_kernel"} <= set(warm_up)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 import tune_tilings
-from attention_tools import patched
+from attention_tools import patched, sms
 
 from prefixattn.bench.harness.timer import GpuTimer, Timer
 from prefixattn.kernels.attention.records import ITEM_ROWS
@@ -127,7 +127,7 @@ def test_a_candidate_that_keeps_ending_the_process_is_discarded(race, tmp_path, 
 @pytest.mark.parametrize("capability", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121])
 def test_every_card_has_tilings_and_candidates_that_keep_to_one_instruction(capability):
     """mma.sync may add in other groups than the instruction of a taller tile."""
-    with patched(backends, "capability", lambda device: capability):
+    with patched(backends, "capability", lambda device: capability), sms(108):
         races = tune_tilings.list_races(torch.device("cpu"), quick=False)
     attention = {name: race for name, race in races.items() if name.startswith("attention")}
     assert len(attention) == (12 if capability >= 89 else 6) and len(races) > len(attention) + 3

@@ -211,7 +211,7 @@ def test_new_weights_empty_the_cache():
     ids=["missing", "extra", "shape", "meta", "none"],
 )
 def test_bad_weights_change_nothing(spoil):
-    engine, weights = make_engine(), make_engine(seed=1).model.weights
+    engine, weights = make_engine(), dict(make_engine(seed=1).model.weights)
     ask(engine, A)
     spoil(weights)
     with pytest.raises(ValueError, match="lm_head"):

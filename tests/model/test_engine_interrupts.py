@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from interrupts import first_and_last_visits, trace_lines
+from interrupts import EVERY, first_and_last_visits, trace_lines
 from tiny_llama import ask, assert_idle, assert_same_bits, cold, make_engine, tokens
 
 FOLDERS = ["cache", "model", "kernels/cpu/runtime/recording.py"]
@@ -44,9 +44,10 @@ def check(engine):
     assert not engine.runner.kv.any()
 
 
-def test_an_interrupt_at_any_line():
+@EVERY
+def test_an_interrupt_at_any_line(every):
     lines = trace_lines(functools.partial(work, busy_engine()), FOLDERS)
-    for number in first_and_last_visits(lines):
+    for number in first_and_last_visits(lines)[::every]:
         engine = busy_engine()
         trace_lines(functools.partial(work, engine), FOLDERS, [number])
         check(engine)

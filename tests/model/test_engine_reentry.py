@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny_llama
-from interrupts import first_and_last_visits, trace_lines
+from interrupts import EVERY, first_and_last_visits, trace_lines
 from test_engine_interrupts import FIRST, FOLDERS, SMALL, busy_engine, check, expected
 from tiny_llama import ask, assert_idle, assert_same_bits, make_engine, tokens
 
@@ -61,9 +61,6 @@ def other_tokens():
 
 def cancel(engine, other):
     return other.cancel()
-
-
-EVERY = pytest.mark.parametrize("every", [13, pytest.param(1, marks=pytest.mark.slow)], ids=["some lines", "all lines"])
 
 
 @EVERY

@@ -68,6 +68,7 @@ SILU = PREAMBLE + "print(round(ops.layers.gated_silu(x).item(), 3))"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache folder as Linux does")
+@pytest.mark.slow
 def test_a_read_only_install_compiles_once_and_again_when_an_imported_file_changes(install):
     def run():
         done = python(SILU, PYTHONPATH=install, XDG_CACHE_HOME=install / "cache", NUMBA_CACHE_DIR="")

@@ -67,7 +67,8 @@ def test_a_random_batch_of_many_blocks_has_every_row_covered_once(seed, device):
 
 def test_a_call_of_many_blocks_covers_every_row_once_and_starts_with_the_costliest(device):
     requests = [own(cached, 1) for cached in (0, 200, 300, 0, 200, 5_000, 0, 0, 5_000)]
-    schedule, geometry, table = device_schedule(requests, SMALL, device, "triton", padding=2)
+    with sms(132):
+        schedule, geometry, table = device_schedule(requests, SMALL, device, "triton", padding=2)
     audit(schedule, geometry, requests, table, "triton", padding=2)
     ((_, items),) = passes_of(schedule, "triton")
     lengths = [item.end - item.start for item in items if item.folds]

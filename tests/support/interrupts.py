@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 import prefixattn
 
 PACKAGE = Path(prefixattn.__file__).parent
+EVERY = pytest.mark.parametrize("every", [13, pytest.param(1, marks=pytest.mark.slow)], ids=["some lines", "all lines"])
 
 
 def trace_lines(action, folders, stop_at=(), break_in=None):

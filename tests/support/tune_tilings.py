@@ -121,7 +121,7 @@ def attention_races(keys, device, quick):
 
 def matmul_races(device, quick):
     """A tile runs the first and the last of the products that choose it. If none does, it stays as it is."""
-    tiles, sms = tilings.matmul_tiles(backends.capability(device)), backends.sm_count(device)
+    tiles, sms = tilings.matmul_tiles(backends.capability(device)), backends.sm_count(device) or 1
     products = [(3, 40, 128)] if quick else [(rows, *weight) for rows in MATMUL_ROWS for weight in WEIGHTS]
     for tile in tiles:
         if shapes := [shape for shape in products if choose_tile(*shape[:2], 2, sms, tiles) == tile]:
