@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import checksum_rule
 from ..checksum_rule import CHECKSUM_WORDS
-from .primitives.memory import Record, load_int32, store
+from .primitives.memory import Record, int32s_at, store
 from .primitives.vectors import cdiv, inline, jit
 from .runtime.kernel import ALL_THREADS, Kernel
 from .runtime.threads import run
@@ -30,8 +30,9 @@ def _count_blocks(args: Record) -> int:
 @jit
 def _sum_block(args: Record, block: int, _: int) -> None:
     first, total = block * CHECKSUM_WORDS, 0
+    words = int32s_at(args.words + 4 * first)
     for place in range(min(args.word_count - first, CHECKSUM_WORDS)):
-        total += _weigh_word(np.int64(load_int32(args.words + 4 * (first + place))), place)
+        total += _weigh_word(np.int64(words[place]), place)
     store(args.sums + 8 * block, total)
 
 

@@ -47,6 +47,16 @@ load_bytes = _loader(BYTES)
 
 
 @intrinsic
+def int32s_at(_: Any, address: Any) -> tuple:
+    """A pointer to index. LLVM vectorizes a loop over one, and not a loop that computes addresses."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return pointer(builder, _INT32, values[0])
+
+    return types.CPointer(types.int32)(types.int64), lower
+
+
+@intrinsic
 def store(_: Any, address: Any, value: Any) -> tuple:
     """A number or a vector, in the type that it has."""
 
