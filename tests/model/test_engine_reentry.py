@@ -140,6 +140,7 @@ from tiny_llama import *
 engine = make_engine(device="cpu")
 calls = [gevent.spawn(ask, engine, tokens(9, seed), 4, progress=lambda _: gevent.sleep(0)) for seed in range(3)]
 for seed, call in enumerate(calls):
+    assert len(call.get().token_ids) == 4
     assert_same_bits(call.get(), cold(tokens(9, seed), 4, device="cpu"))
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(tiny_llama.__file__).parent, check=True)

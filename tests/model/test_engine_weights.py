@@ -233,7 +233,9 @@ if __name__ == "__main__":
 def test_a_compiled_optimizer_gets_no_graph_break_from_us_and_is_still_seen():
     def count_breaks(optimizer):
         torch.compiler.reset()
-        return torch._dynamo.explain(optimizer.step)().graph_break_count
+        (breaks := torch._dynamo.utils.counters["graph_break"]).clear()
+        torch.compile(optimizer.step, backend="eager")()
+        return sum(breaks.values())
 
     def sgd(own):
         own.grad = torch.ones_like(own)
