@@ -227,9 +227,10 @@ def test_training_is_checked_against_float64_beside_sdpa():
 
 
 def test_cases_are_chosen_by_suite_and_name(capsys):
-    main(["bench", "--list", "--suite", "host", "pages", "--only", "decode", "decode_32k", "host/l*", "--fresh", "1"])
+    name = "decode_long" if torch.cuda.is_available() else "decode_32k"
+    main(["bench", "--list", "--suite", "host", "pages", "--only", "*t/decode", name, "host/l*", "--fresh", "1"])
     names = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
-    assert names == ["shape/given", "host/decode", "host/lookup", "pages/decode_32k"]
+    assert names == ["shape/given", "host/decode", "host/lookup", f"pages/{name}"]
 
 
 @pytest.fixture

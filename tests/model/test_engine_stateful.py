@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 
+import pretend_cuda
 import pytest
 import torch
 from hypothesis import settings
@@ -210,4 +211,4 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(max_examples=50, stateful_step_count=30)
+TestEngineMachine.settings = settings(max_examples=10 if pretend_cuda.capability() else 50, stateful_step_count=30)

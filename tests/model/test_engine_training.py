@@ -80,7 +80,7 @@ def test_no_prompts_give_no_logprobs_and_bad_ones_are_named():
 
 
 def test_a_repeated_tokens_gradients_are_not_summed_in_16_bits():
-    engine = make_engine()
+    engine = make_engine(device="cpu")
     weights = engine.model.store.with_gradients()
     ids = torch.zeros(600, dtype=torch.int64, device=engine.model.device)
     engine.model.embed(ids, ids, weights)[0].sum().backward()

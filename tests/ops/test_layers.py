@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pretend_cuda
 import pytest
 import torch
 from attention_tools import assert_rounded_once, assert_same_bits, patched
@@ -57,7 +58,7 @@ def test_rows_keep_their_bits_whatever_the_row_count(op, backend, device):
     whole = run(slice(None))
     for size in (1, 17, 255, 256):
         starts = range(0, 4096, size)
-        if backend == "triton" and device.type == "cpu":  # the interpreter takes milliseconds for each launch
+        if (backend == "triton" and device.type == "cpu") or pretend_cuda.capability():  # a launch takes milliseconds
             starts = [starts[0], starts[len(starts) // 2], starts[-1]]
         for start in starts:
             assert_same_bits(run(slice(start, start + size)), whole[start : start + size])

@@ -47,11 +47,12 @@ SOURCES = {
     "cuda/UnarySpecialOpsKernel.cu": "sigmoid",
     # Element by element, of several
     "ufunc/add.h": "add sub",
-    "cuda/BinaryBitwiseOpsKernels.cu": "bitwise_and bitwise_or",
+    "cuda/BinaryBitwiseOpsKernels.cu": "bitwise_and bitwise_or bitwise_xor",
     "cuda/BinaryDivFloorKernel.cu": "floor_divide",
     "cuda/BinaryDivTrueKernel.cu": "div",
     "cuda/BinaryMulKernel.cu": "mul",
     "cuda/BinaryRemainderKernel.cu": "remainder",
+    "cuda/BinaryShiftOpsKernels.cu": "__rshift__",
     "cuda/CompareEQKernel.cu": "eq ne",
     "cuda/CompareKernels.cu": "ge gt le lt",
     "cuda/ComplexKernel.cu": "complex",

@@ -70,7 +70,8 @@ def check(op, index, args, options):
 @functools.cache
 def _name(op):
     """As `read.py` spells it."""
-    return op._schema.name.removeprefix("aten::").removesuffix("_")
+    name = op._schema.name.removeprefix("aten::")
+    return name if name.endswith("__") else name.removesuffix("_")
 
 
 def _calling_module():
