@@ -2,14 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find base bench cache cli integrations kernels model ops reference replay -name '*.py'))
+PRETEND := $(BIN)/python tests/support/pretend_cuda
+NO_SERVER := not vllm and not sglang
+SLOW_ON_A_CARD := tests/ops/test_attention.py tests/integrations/test_step_plans.py tests/integrations/test_training.py
+NO_CARD := cache/* replay/* kernels/test_cpu_* ops/test_cpu_*
 
-.PHONY: demo test lint bench gpu-report always
+.PHONY: demo test test-slow test-pretend lint bench gpu-report always
 
 demo: $(VENV)/.model
 	$(BIN)/prefixattn demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m '(slow or sweep) and $(NO_SERVER)'
+
+# All that would run on a card, as an H100. Then what differs on a card with no Hopper kernel, and on one with none.
+test-pretend: $(VENV)/.dev
+	$(PRETEND) 90 pytest -n 2 -m 'not (slow or sweep or compiler) and $(NO_SERVER)' $(NO_CARD:%=--ignore-glob='tests/%')
+	$(PRETEND) 90 pytest -n 2 -m '(slow or sweep) and not compiler' $(SLOW_ON_A_CARD)
+	$(PRETEND) 86 pytest -n 2 -m '(gpu or pretend) and not (slow or sweep) and $(NO_SERVER)'
+	$(PRETEND) 86 pytest -n 2 tests/cli/test_verify.py tests/integrations/test_flash_attn.py
+	$(PRETEND) 75 pytest tests/ops tests/integrations -k 'before_the_first_key or the_card_cannot_compute'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 180
     strategy:
       fail-fast: false
       matrix:
@@ -28,4 +28,4 @@ jobs:
           python3 -m venv .venv
           .venv/bin/pip install ${{ matrix.torch }} --index-url https://download.pytorch.org/whl/cpu
           .venv/bin/pip install ${{ matrix.triton }}
-      - run: make lint test
+      - run: make --keep-going lint test test-slow test-pretend
