@@ -227,10 +227,10 @@ def test_training_is_checked_against_float64_beside_sdpa():
 
 
 def test_cases_are_chosen_by_suite_and_name(capsys):
-    name = "decode_long" if torch.cuda.is_available() else "decode_32k"
-    main(["bench", "--list", "--suite", "host", "pages", "--only", "*t/decode", name, "host/l*", "--fresh", "1"])
+    name = "pages/decode_long" if torch.cuda.is_available() else "pages/decode_32k"
+    main(["bench", "--list", "--suite", "host", "pages", "--only", "lookup", "h*/decode", name, "--fresh", "1"])
     names = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
-    assert names == ["shape/given", "host/decode", "host/lookup", f"pages/{name}"]
+    assert names == ["shape/given", "host/decode", "host/lookup", name]
 
 
 @pytest.fixture
