@@ -1,5 +1,6 @@
 """Takes jobs through the cache and the model, step by step. Only `submit` may be called outside a turn."""
 
+import contextvars
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
@@ -121,10 +122,11 @@ class Scheduler:
         if not (chunks := self._schedule()):
             return
         self._has_unchecked_steps = True
-        hidden = self._runner.run(list(chunks.values()))
+        context = contextvars.Context()  # this may break into another engine's recording, which would keep our launches
+        hidden = context.run(self._runner.run, list(chunks.values()))
         if self._runner.model.version.current != self._version:
             return self.forget_weights()
-        failed = accept_tokens(self._runner.model, chunks, hidden)
+        failed = context.run(accept_tokens, self._runner.model, chunks, hidden)
         for job, chunk in chunks.items():
             job.computed += len(chunk.tokens) * (job not in failed)
         if (failed or any(job.is_done for job in chunks)) and self._find_changed_weights():

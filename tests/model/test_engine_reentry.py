@@ -10,7 +10,7 @@ import pytest
 import tiny_llama
 from interrupts import EVERY, first_and_last_visits, trace_lines
 from test_engine_interrupts import FIRST, FOLDERS, SMALL, busy_engine, check, expected
-from tiny_llama import ask, assert_idle, assert_same_bits, make_engine, tokens
+from tiny_llama import ask, assert_idle, assert_same_bits, cold, make_engine, tokens
 
 from prefixattn.model import Request
 
@@ -99,6 +99,19 @@ def test_any_other_call_inside_a_step_is_refused_and_changes_nothing(name, monke
         assert_same_bits(ask(engine, FIRST, tenant="b"), expected(tuple(FIRST)))
     assert refusals and engine.stats("c").requests == 0 and engine.list_prefixes("c") == []
     check(engine)
+
+
+def test_another_engine_may_be_used_while_a_step_is_recorded(monkeypatch):
+    engine, other, results = make_engine(device="cpu"), make_engine(device="cpu"), []
+    run_layers = engine.model.run_layers
+
+    def break_in(*args):
+        results.append(ask(other, tokens(20 + len(results))))
+        return run_layers(*args)
+
+    monkeypatch.setattr(engine.model, "run_layers", break_in)
+    assert_same_bits(ask(engine, OTHER), cold(OTHER, device="cpu"))
+    assert_same_bits(results[0], cold(tokens(20), device="cpu"))
 
 
 def test_the_collector_may_close_an_abandoned_stream_inside_a_step(monkeypatch):
