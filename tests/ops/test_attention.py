@@ -28,7 +28,7 @@ from prefixattn.ops import backends
 from prefixattn.ops.checks import limits
 
 SMALL = Format(4, 1, 64)
-HOPPER_FAMILIES = {1, *range(0, 20, 2)}  # of the first 20 that `draw_trial` has
+HOPPER_FAMILIES = {0, 1, 2, 4, 6, 8, 10, 12, 14, 16}  # those of the first 20 that the Hopper kernel takes
 
 
 @pytest.fixture(autouse=True)
