@@ -5,6 +5,7 @@ import inspect
 import pickle
 from types import SimpleNamespace
 
+import pretend_cuda
 import pytest
 import torch
 from attention_tools import assert_same_bits, gradients, packed
@@ -257,7 +258,8 @@ def test_inductor_gives_the_eager_bits_and_still_refuses_a_change(dtype, device)
     compiled, inputs = torch.compile(model, fullgraph=True), batch(40, (0, 40), (23, 40), device=device)
     logits = compiled(**inputs, use_cache=False).logits
     assert_same_bits(logits, model(**inputs).logits)
-    logits.sum().backward()
+    if not pretend_cuda.capability():  # Inductor's backward kernels call libdevice, which the interpreter lacks
+        logits.sum().backward()
     add_lora(model)
     with pytest.raises(Exception, match="Lora"):
         compiled(**inputs, use_cache=False)
