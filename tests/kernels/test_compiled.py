@@ -22,6 +22,7 @@ from prefixattn.cli.trials import (
 )
 from prefixattn.kernels.attention.records import tile_size
 from prefixattn.ops import layers
+from prefixattn.ops.checksum import checksum
 
 pytestmark = [pytest.mark.compiler, pytest.mark.skipif(torch.cuda.is_available(), reason="the card runs this code")]
 
@@ -191,3 +192,10 @@ def test_matmuls_match_the_reference_and_keep_their_bits(capability):
             assert_same_bits(layers.matmul(x[rows], weight, residual=residual[rows], backend="triton"), whole[rows])
         for rows in slice(127, 130), slice(130):
             assert_same_bits(layers.gated_matmul(x[rows], weight, backend="triton"), gated[rows])
+
+
+def test_the_checksum_is_that_of_the_other_back_ends():
+    tensors = [torch.randn(size).bfloat16() for size in (70_002, 7)]
+    with card(80):
+        compiled = checksum(tensors, "triton")
+    assert compiled == checksum(tensors, "torch")
